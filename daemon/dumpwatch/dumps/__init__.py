@@ -1,0 +1,1 @@
+"""One module per format. Each fills the table of `dumpwatch.table`."""

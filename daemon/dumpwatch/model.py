@@ -1,0 +1,213 @@
+"""The values that cross package boundaries and appear in JSON."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Severity = Literal["info", "warning", "critical"]
+Cause = Literal["computed", "batch", "weights", "unknown"]
+Direction = Literal["input", "output"]
+Kind = Literal[
+    "non_finite",
+    "persistent_overflow",
+    "operator_overflow",
+    "spike",
+    "dead_activation",
+    "vanishing_gradient",
+    "stuck_weight",
+    "replica_drift",
+    "stall",
+    "straggler",
+    "watchpoint",
+]
+
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+
+class Tensor(Struct, frozen=True, gc=False):
+    """What stays the same about a tensor from one iteration and rank to the next."""
+
+    graph: int
+    op_type: str
+    node: str
+    """As the dump spells it: the name field of the file, or msprobe's record name."""
+    io: Direction
+    slot: int
+    label: str = ""
+    """The source's own name for the slot, where it has one, such as msprobe's `parameters.weight`."""
+
+
+class Layout(Struct, frozen=True, gc=False):
+    dtype: str
+    """NumPy's name for the type that the producer declared, or `bfloat16` and the like."""
+    shape: tuple[int, ...]
+
+
+class Statistics(Struct, frozen=True, kw_only=True):
+    """One row of the table, for people. From `zero` on, only finite elements count. None is unknown or undefined."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    count: int | None
+    nan: int | None
+    pos_inf: int | None
+    neg_inf: int | None
+    zero: int | None
+    negative: int | None
+    positive: int | None
+    min: float | None
+    max: float | None
+    mean: float | None
+    abs_mean: float | None
+    sd: float | None
+    l2: float | None
+    non_finite: tuple[Literal["nan", "+inf", "-inf"], ...]
+    """What is known to be there, also where the source gives no counts."""
+
+
+class Observation(Struct, frozen=True):
+    """One tensor's value at one moment."""
+
+    tensor: Tensor
+    rank: int
+    execution: int
+    iteration: int
+    sequence: int
+    statistics: Statistics
+
+
+class Hit(Struct, frozen=True, kw_only=True):
+    """One watchpoint matching one tensor."""
+
+    id: int = 0
+    run: str = ""
+    watchpoint: str
+    node: str
+    op_type: str
+    rank: int
+    graph: int
+    iteration: int
+    sequence: int
+    io: Direction
+    slot: int
+    dtype: str
+    shape: tuple[int, ...]
+    statistic: str
+    """The parameter that was crossed, such as `max_gt`; for non-finite values `nan` or `inf`."""
+    value: float | None
+    """None where the source shows that the limit was crossed, but not by how much."""
+    limit: float | None
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    """One fault, however many tensors, iterations and ranks it touches."""
+
+    id: int = 0
+    run: str = ""
+    state: Literal["open", "closed"] = "open"
+    kind: Kind
+    severity: Severity
+    rank: int
+    graph: int = 0
+    iteration: int
+    node: str
+    op_type: str
+    cause: Cause | None = None
+    source: str | None = None
+    summary: str
+    reason: str | None = None
+    """The likely reason, where the evidence shows one."""
+    execution: int = 0
+    sequence: int = 0
+    """Of the origin's row."""
+    last_iteration: int = 0
+    ranks: tuple[int, ...] = ()
+    hits: int = 0
+    watchpoint: str | None = None
+    ignored: bool = False
+    """Silenced by an `[[ignore]]` table, which also lowers its severity to `info`."""
+    story: tuple[str, ...] = ()
+    """Sentences in the order of events: what led to the fault, what followed, and what the dump cannot show."""
+    path: tuple[str, ...] = ()
+    """Nodes from the origin to its consequence."""
+    evidence: tuple[Observation, ...] = ()
+    """The origin's inputs and outputs."""
+    opened_at: float = 0.0
+    """When dumpwatch found it, in seconds since the epoch."""
+
+    @property
+    def pages(self) -> bool:
+        return self.severity != "info"
+
+
+class Trends(Struct, frozen=True):
+    """A rank's latest values. Each is None where the dump does not show it or it is not finite."""
+
+    loss: float | None = None
+    gradient_norm: float | None = None
+    weight_norm: float | None = None
+    overflow_headroom: float | None = None
+    """The least ratio of a type's largest finite value to a tensor's largest magnitude."""
+
+
+class Checked(Struct, frozen=True):
+    iterations: int = 0
+    tensors: int = 0
+    bytes: int = 0
+
+
+class Unreadable(Struct, frozen=True):
+    path: str
+    """Relative to the run's folder."""
+    reason: str
+
+
+class WatchpointStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    hits: int = 0
+    evaluated: int = 0
+    not_evaluated: int = 0
+    reasons: dict[str, int] = {}
+    """Why tensors were not evaluated."""
+    problem: str | None = None
+    """Set while the watchpoint has been evaluated on no tensor; holds the nearest names if it matched none."""
+
+
+class RankStatus(Struct, frozen=True, kw_only=True):
+    rank: int
+    execution: int
+    iteration: int
+    tensors: int
+    bytes: int
+    hits: dict[str, int]
+    updated_at: float
+    """When its latest tensor was checked, in seconds since the epoch."""
+    trends: Trends
+
+
+Verdict = Literal["healthy", "unchecked", "warning", "critical"]
+
+
+class RunStatus(Struct, frozen=True, kw_only=True):
+    """All that is known of a run at one moment. The engine replaces it whole, so any thread may read it."""
+
+    name: str
+    path: str
+    verdict: Verdict = "unchecked"
+    checked: Checked = Checked()
+    watchpoints: tuple[WatchpointStatus, ...] = ()
+    incidents: tuple[Incident, ...] = ()
+    ranks: tuple[RankStatus, ...] = ()
+    missing_ranks: tuple[int, ...] = ()
+    """Expected ranks that never wrote."""
+    last_good_iteration: int | None = None
+    """The last iteration checked before the first open warning or critical incident began."""
+    unreadable: tuple[Unreadable, ...] = ()
+    """Files that are unreadable now; at most the first thousand."""
+    unreadable_now: int = 0
+    unreadable_total: int = 0
+    backlog: int = 0
+    """Records found and not yet checked, those still being written included."""
+    scanned_at: float = 0.0
+    problem: str | None = None
+    """Why the run cannot be read, or has nothing to check."""

@@ -1,0 +1,1 @@
+"""Compiled, streaming reductions over the elements of a file."""

@@ -1,0 +1,151 @@
+"""The table that every source fills: one row of statistics per tensor, in a NumPy structured array."""
+
+import math
+import sys
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from dumpwatch.model import Hit, Layout, Observation, Statistics, Tensor
+
+COUNTS = ("count", "nan", "pos_inf", "neg_inf", "zero", "negative", "positive")
+MOMENTS = ("min", "max", "mean", "abs_mean", "sd", "l2")
+STATISTICS = COUNTS + MOMENTS
+"""All float64, with NaN for unknown or undefined. From `zero` on, only finite elements count."""
+
+ROW = np.dtype(
+    [
+        *((name, "<f8") for name in STATISTICS),
+        ("sequence", "<i8"),  # the timestamp in microseconds, or the record's position where there is none
+        ("size", "<i8"),  # bytes of elements read; 0 for a source that holds only statistics
+        ("tensor", "<i4"),  # index into Catalog.tensors
+        ("layout", "<i4"),  # index into Catalog.layouts
+        ("task", "<i8"),  # -1 where the source has none
+        ("stream", "<i4"),  # the same
+        ("part", "<u2"),  # which tensor of its file, for files that hold several
+        ("flags", "<u2"),
+    ]
+)
+Rows = NDArray[np.void]
+
+# Bits of the `flags` column.
+NAN, POS_INF, NEG_INF = 1, 2, 4
+INF = POS_INF | NEG_INF
+NON_FINITE = NAN | INF
+INF_UNKNOWN = 8
+"""A NaN in the source's statistics hides whether there are infinities too."""
+FINITENESS_UNKNOWN = 16
+"""The source's statistics say nothing of NaN and infinity."""
+REPORTED = 32
+"""The statistics are the producer's own, perhaps rounded, and not measured from elements."""
+REQUIRES_GRAD = 64
+OVERFLOW_RECORD = 128
+"""Not a tensor: the device says that the operator with this row's task and stream overflowed."""
+LENGTH_UNKNOWN = 256
+"""The shape depends on the data, so the file may end in leftover memory."""
+
+_BLANK = np.zeros(1, ROW)
+for _name in STATISTICS:
+    _BLANK[_name] = np.nan
+_BLANK["task"] = _BLANK["stream"] = -1
+
+_OPAQUE = np.dtype((np.void, ROW.itemsize))
+
+
+def blank(length: int) -> Rows:
+    """Rows in which every statistic is unknown."""
+    return _BLANK.view(_OPAQUE).repeat(length).view(ROW)
+
+
+def join(parts: Iterable[Rows]) -> Rows:
+    """Concatenate. NumPy copies structured rows field by field, which is many times slower than as bytes."""
+    return np.concatenate([_BLANK[:0].view(_OPAQUE), *(part.view(_OPAQUE) for part in parts)]).view(ROW)
+
+
+def pick(rows: Rows, which: NDArray[Any]) -> Rows:
+    """`rows[which]` for a mask or indices, copied as bytes."""
+    return rows.view(_OPAQUE)[which].view(ROW)
+
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Interned(Generic[T]):
+    """Numbers values in the order they are first seen. It only grows, so other threads may read `values`."""
+
+    def __init__(self, values: Iterable[T] = ()) -> None:
+        self.values = list(values)
+        self._ids = {value: index for index, value in enumerate(self.values)}
+
+    def id(self, value: T) -> int:
+        index = self._ids.setdefault(value, len(self.values))
+        if index == len(self.values):
+            self.values.append(value)
+        return index
+
+    def __getitem__(self, index: int) -> T:
+        return self.values[index]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+class Catalog:
+    """The tensors and layouts of one run. Their numbers are stored, so they hold across restarts."""
+
+    def __init__(self, tensors: Iterable[Tensor] = (), layouts: Iterable[Layout] = ()) -> None:
+        self.tensors = Interned(tensors)
+        self.layouts = Interned(layouts)
+        self.layouts.id(Layout("unknown", ()))  # number 0, which blank rows carry
+
+
+class StepHits(Struct, frozen=True):
+    """What one watchpoint found in one step."""
+
+    count: int
+    first: Hit
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """One rank's pass through one iteration, across all its graphs."""
+
+    rank: int
+    execution: int
+    """Which start of the job, from 0."""
+    iteration: int
+    rows: Rows
+    """In order of sequence. A loop writes one tensor several times."""
+    folders: tuple[str, ...] = ()
+    """Where the rows came from, as absolute paths."""
+    hits: dict[str, StepHits] = {}
+    """By watchpoint name, for those that hit."""
+    missing: int = 0
+    """Records that are unreadable or still being written."""
+
+
+_SIGNS: tuple[tuple[int, Literal["nan", "+inf", "-inf"]], ...] = ((NAN, "nan"), (POS_INF, "+inf"), (NEG_INF, "-inf"))
+
+
+def finite(value: float) -> float | None:
+    """A statistic fit for strict JSON: None if unknown, and the largest float64 if beyond it."""
+    return None if math.isnan(value) else max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def statistics(row: np.void, layout: Layout) -> Statistics:
+    values = row.item()
+    known: dict[str, Any] = {name: finite(value) for name, value in zip(STATISTICS, values, strict=False)}
+    for name in COUNTS:
+        if known[name] is not None:
+            known[name] = int(known[name])
+    signs = tuple(word for bit, word in _SIGNS if values[-1] & bit)
+    return Statistics(dtype=layout.dtype, shape=layout.shape, non_finite=signs, **known)
+
+
+def observe(catalog: Catalog, step: Step, index: int) -> Observation:
+    row = step.rows[index]
+    values = statistics(row, catalog.layouts[row["layout"]])
+    tensor = catalog.tensors[row["tensor"]]
+    return Observation(tensor, step.rank, step.execution, step.iteration, int(row["sequence"]), values)
