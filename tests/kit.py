@@ -1,14 +1,18 @@
 """What tests of every area share: a writer of MindSpore dumps, and the command line."""
 
 import io
+import json
 import os
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -59,3 +63,74 @@ class Dump:
         path = self.path(iteration, node, **where)
         path.write_bytes(npy(values))
         return path
+
+
+def check(folder, *options):
+    """The exit status and JSON report of `dumpwatch check`."""
+    done = dumpwatch("check", folder, "--json", *options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+class Daemon:
+    """A real `dumpwatch run` on a free port. Use it in a `with` block."""
+
+    def __init__(self, state, *arguments, prefix=(), client=None, **options):
+        self.state = Path(state)
+        self.log_file = self.state.with_name(f"{self.state.name}-{time.monotonic_ns()}.log")
+        command = [*prefix, *COMMAND, "run", "--web.listen-address", "127.0.0.1:0", "--state-dir", state, *arguments]
+        with open(self.log_file, "w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stderr=log, **options)
+        self.client = client or httpx.Client(trust_env=False, timeout=30)
+
+    def __enter__(self):
+        try:
+            self.url = self.logged(r"is ready at (\S+)/,")[1]
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.client.close()
+        assert "Traceback" not in self.log, self.log
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def logged(self, pattern):
+        """Wait for a line in the log."""
+        until(lambda: self.process.poll() is not None or re.search(pattern, self.log), 120)
+        match = re.search(pattern, self.log)
+        assert match, self.log
+        return match
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(10)
+
+    def get(self, path, **options):
+        return self.client.get(self.url + path, **options)
+
+    def incidents(self):
+        return self.get("/api/v1/incidents").json()["incidents"]
+
+    def run(self, name=None):
+        return next(run for run in self.get("/api/v1/runs").json()["runs"] if name in (None, run["name"]))
+
+    def checked(self, tensors, name=None):
+        """Wait until exactly so many tensors have been checked."""
+        until(lambda: self.run(name)["checked"]["tensors"] >= tensors)
+        assert self.run(name)["checked"]["tensors"] == tensors
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels; None if there is none."""
+        samples = [s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples]
+        values = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+        return sum(values) if values else None

@@ -2,6 +2,8 @@
 
 import os
 
+_CONTROL = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
+
 
 class DumpwatchError(Exception):
     """Shown as one line, with no traceback."""
@@ -26,3 +28,8 @@ class IncompleteError(UnreadableError):
 def printable(name: str) -> str:
     """A file name as valid Unicode: JSON, SQLite and Prometheus all reject the surrogates of `os.listdir`."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def plain(text: str) -> str:
+    """A user's text with its control characters spelt out, so that a node name cannot drive the terminal."""
+    return text.translate(_CONTROL)

@@ -211,3 +211,32 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     scanned_at: float = 0.0
     problem: str | None = None
     """Why the run cannot be read, or has nothing to check."""
+
+
+class DiskStatus(Struct, frozen=True, kw_only=True):
+    """What a run's dump takes of its disk."""
+
+    dump_bytes: int = 0
+    free_bytes: int | None = None
+    budget_bytes: int | None = None
+    pruned_iterations: int = 0
+    pruned_bytes: int = 0
+    problem: str | None = None
+    """Why the budget cannot be met."""
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    path: str
+    trigger: str
+    time: float
+    bytes: int
+
+
+class RecorderStatus(Struct, frozen=True, kw_only=True):
+    written: dict[str, int] = {}
+    """By trigger, since the daemon started."""
+    errors: int = 0
+    problem: str | None = None
+    """Why the latest snapshot failed."""
+    snapshots: tuple[Snapshot, ...] = ()
+    """Those on disk, the newest first."""

@@ -70,6 +70,16 @@ def pick(rows: Rows, which: NDArray[Any]) -> Rows:
     return rows.view(_OPAQUE)[which].view(ROW)
 
 
+def put(rows: Rows, which: NDArray[Any], values: Rows) -> None:
+    """`rows[which] = values`, copied as bytes."""
+    rows.view(_OPAQUE)[which] = values.view(_OPAQUE)
+
+
+def in_sequence(rows: Rows) -> Rows:
+    sequence = rows["sequence"]
+    return pick(rows, sequence.argsort(kind="stable")) if (sequence[1:] < sequence[:-1]).any() else rows
+
+
 T = TypeVar("T", bound=Hashable)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dumpwatch import __version__
-from dumpwatch.errors import DumpwatchError, printable
+from dumpwatch.errors import DumpwatchError, plain, printable
 
 COMMANDS = (
     "run",
@@ -38,7 +38,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except DumpwatchError as error:
-            click.echo(f"dumpwatch: {printable(str(error))}", err=True)
+            click.echo(f"dumpwatch: {plain(printable(str(error)))}", err=True)
             ctx.exit(2)
 
 

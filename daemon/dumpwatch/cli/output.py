@@ -2,14 +2,12 @@
 
 import click
 
-_CONTROL = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160))}
+from dumpwatch.errors import plain as plain
+
+DEFAULT_ADDRESS = "127.0.0.1:19470"
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def plain(text: str) -> str:
-    """A user's text with its control characters spelt out, so that a node name cannot drive the terminal."""
-    return text.translate(_CONTROL)
+config_option = click.option("--config", "config_file", type=click.Path(readable=False), help="A TOML configuration.")
 
 
 def print_json(value: object) -> None:

@@ -1,0 +1,86 @@
+"""Drives the engine through a finished dump."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dumpwatch.config import Config, Run, named
+from dumpwatch.engine import Engine, whereabouts
+from dumpwatch.engine.examine import Measure
+from dumpwatch.engine.folder import Parts
+from dumpwatch.engine.overview import RunView
+from dumpwatch.engine.status import has_gaps
+from dumpwatch.errors import ConfigError, printable
+from dumpwatch.model import Hit, RunStatus
+from dumpwatch.store import Database
+
+
+class Report(Struct, frozen=True):
+    view: RunView
+    hits: list[Hit]
+    note: str | None = None
+    """Set if what was checked is not simply the folder that was named."""
+
+    @property
+    def status(self) -> RunStatus:
+        return self.view.status
+
+    @property
+    def faulty(self) -> bool:
+        return any(incident.pages for incident in self.status.incidents)
+
+    @property
+    def incomplete(self) -> bool:
+        return has_gaps(self.status)
+
+
+@contextlib.contextmanager
+def check(
+    folder: str,
+    config: Config,
+    *,
+    progress: Callable[[RunStatus], None] | None = None,
+    measure: Measure | None = None,
+    batch_seconds: float = 0.25,
+) -> Iterator[Report]:
+    """Check every tensor in `folder`. The report's history lasts until the block ends. Raises ConfigError."""
+    path = os.path.abspath(folder)
+    try:
+        os.scandir(path).close()
+    except NotADirectoryError as error:
+        raise ConfigError(f"{folder} is not a folder; for a single file use `dumpwatch stats`") from error
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}; name a dump folder that this user can read") from error
+
+    with contextlib.closing(Database()) as database:
+
+        def drive(root: str, within: Parts = ()) -> Engine:
+            run = next((run for run in config.runs if run.path == root), named(Run(path=root)))
+            engine = Engine(
+                run, config, database, finished=True, within=within, measure=measure, batch_seconds=batch_seconds
+            )
+            while engine.poll():
+                if progress:
+                    progress(engine.status)
+            return engine
+
+        note = problem = None
+        if inside := whereabouts.enclosing(path):
+            note = f"{path} is a part of the run in {inside[0]}; only this part was checked"
+        engine = drive(*inside) if inside else drive(path)
+        if _is_empty(engine.status):
+            near = whereabouts.runs_near(path)
+            if len(near) == 1:
+                note, engine = f"nothing to check in {path} itself; checked the run in {near[0]}", drive(near[0])
+            if _is_empty(engine.status):
+                note, problem = None, printable(whereabouts.explain_empty(path, near if len(near) > 1 else []))
+        status = replace(engine.status, problem=problem or engine.status.problem)
+        view = RunView(status=status, root=engine.run.path, store=engine.store, graphs=engine.graphs)
+        yield Report(view, engine.store.hits(), note and printable(note))
+
+
+def _is_empty(status: RunStatus) -> bool:
+    return not (status.checked.tensors or status.unreadable_now or status.incidents)

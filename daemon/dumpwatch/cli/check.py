@@ -1,0 +1,81 @@
+"""`dumpwatch check`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from dumpwatch.cli.output import config_option, json_option, plain, print_json
+
+if TYPE_CHECKING:
+    from dumpwatch.model import RunStatus
+
+
+@click.command("check")
+@click.argument("dump_dir", type=click.Path(readable=False))
+@config_option
+@json_option
+@click.option("--html", type=click.Path(dir_okay=False), help="Also write the report as one web page.")
+@click.option("--workers", type=click.IntRange(1, 256), help="Threads that read tensors.  [default: 2]")
+@click.option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster.")
+def command(
+    dump_dir: str, config_file: str | None, as_json: bool, html: str | None, workers: int | None, scheduler: str | None
+) -> None:
+    """Check a finished dump once.
+
+    Exits with 0 if it is healthy, 1 if there is a warning or critical incident, 2 for bad usage or configuration,
+    and 3 if something went unchecked.
+    """
+    from msgspec.structs import replace
+
+    from dumpwatch import batch, config
+    from dumpwatch.cli import report as text
+
+    settings = config.load(config_file)
+    settings = replace(settings, workers=workers or settings.workers)
+    with contextlib.ExitStack() as stack:
+        with _progress_bar() as progress:
+            if scheduler:
+                from dumpwatch.batch import cluster
+
+                measure = stack.enter_context(cluster.connect(scheduler, dump_dir))
+                checking = batch.check(dump_dir, settings, progress=progress, measure=measure, batch_seconds=10)
+            else:
+                checking = batch.check(dump_dir, settings, progress=progress)
+            report = stack.enter_context(checking)
+        status = report.status
+        for line in filter(None, (report.note, status.problem)):
+            click.echo(f"dumpwatch: {plain(line)}", err=True)
+        code = 1 if report.faulty else 3 if report.incomplete else 0
+        if as_json:
+            fields = ("name", "path", "checked", "unreadable", "watchpoints", "incidents", "missing_ranks")
+            fields_ = {name: getattr(status, name) for name in (*fields, "last_good_iteration", "problem")}
+            print_json({"version": 1, **fields_, "unreadable_count": status.unreadable_now, "hits": report.hits})
+        elif not status.problem:
+            click.echo("\n".join(text.of_check(report)))
+        if html:
+            from dumpwatch.web import export
+
+            export.write(report.view, html)
+    sys.exit(code)
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[RunStatus], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
+    ) as bar:
+        task = bar.add_task("Checking tensors", total=None)
+        yield lambda status: bar.update(
+            task, completed=status.checked.tensors, total=status.checked.tensors + status.backlog
+        )

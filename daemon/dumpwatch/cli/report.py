@@ -1,0 +1,127 @@
+"""Findings as text for a tired person: details first, and the verdict last, where the eye lands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from dumpwatch.cli.output import plain
+from dumpwatch.model import SEVERITIES, Hit, Incident, Observation, RunStatus
+
+if TYPE_CHECKING:
+    from dumpwatch.batch import Report
+
+SHOWN = 5
+COLOURS = {"critical": "red", "warning": "yellow", "unchecked": "yellow", "healthy": "green", "info": "blue"}
+
+
+def badge(word: str) -> str:
+    return click.style(word.upper(), fg=COLOURS[word], bold=True)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(amount: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if amount < 999.5:
+            return f"{amount:.3g} {unit}"
+        amount /= 1000
+    return f"{amount:,.1f} TB"
+
+
+def of_check(report: Report) -> Iterator[str]:
+    status = report.status
+    yield f"Checked {extent(status)} in {plain(status.path)}"
+    yield from of_hits(status, report.hits)
+    yield from of_gaps(status)
+    paging = [incident for incident in status.incidents if incident.pages]
+    for incident in [each for each in status.incidents if not each.pages][:SHOWN]:
+        yield ""
+        yield f"{badge('info')} {plain(incident.summary)}"
+    for incident in paging[: 2 * SHOWN]:
+        yield ""
+        yield from of_incident(incident)
+    yield ""
+    if paging:
+        worst = max(paging, key=lambda incident: SEVERITIES.index(incident.severity))
+        began = f"{plain(worst.node)}, iteration {worst.iteration}, rank {worst.rank}"
+        good = "" if status.last_good_iteration is None else f" Last good iteration: {status.last_good_iteration}."
+        which = "It" if len(paging) == 1 else "The worst"
+        yield f"{badge(worst.severity)}: {count(len(paging), 'incident')}. {which} began at {began}.{good}"
+    elif report.incomplete:
+        yield f"{badge('unchecked')}: no incident, but not everything could be checked."
+    else:
+        yield f"{badge('healthy')}: no warning or critical incident."
+
+
+def extent(status: RunStatus) -> str:
+    checked = status.checked
+    amount = f" ({size(checked.bytes)})" if checked.bytes else ""
+    ranks = count(len(status.ranks), "rank")
+    return f"{count(checked.tensors, 'tensor')}{amount}, {count(checked.iterations, 'iteration')}, {ranks}"
+
+
+def of_hits(status: RunStatus, hits: Sequence[Hit]) -> Iterator[str]:
+    for index, watchpoint in enumerate(status.watchpoints):
+        if watchpoint.hits:
+            yield ""
+            yield f"Watchpoint {plain(watchpoint.name)}: {count(watchpoint.hits, 'hit')}"
+            # The built-in watchpoint comes first. Its hits are better told by the incidents.
+            shown = [hit for hit in hits if hit.watchpoint == watchpoint.name][: 4 * SHOWN if index else 3]
+            yield from (f"  {plain(_hit(hit))}" for hit in shown)
+            if watchpoint.hits > len(shown):
+                yield f"  and {watchpoint.hits - len(shown):,} more (see --json)"
+
+
+def of_gaps(status: RunStatus) -> Iterator[str]:
+    """What was not checked, and why."""
+    lines = []
+    for watchpoint in status.watchpoints:
+        if watchpoint.problem:
+            lines.append(f"watchpoint {watchpoint.name} {watchpoint.problem}")
+        else:
+            lines += [
+                f"watchpoint {watchpoint.name}, {count(n, 'tensor')}: {why}" for why, n in watchpoint.reasons.items()
+            ]
+    if status.missing_ranks:
+        lines.append(f"expected ranks that wrote nothing: {', '.join(map(str, status.missing_ranks))}")
+    lines += [f"unreadable: {file.path}: {file.reason}" for file in status.unreadable[:SHOWN]]
+    if status.unreadable_now > SHOWN:
+        lines.append(f"and {count(status.unreadable_now - SHOWN, 'more unreadable file')}")
+    if lines:
+        yield from ("", "Not checked:", *(f"  {plain(line)}" for line in lines))
+
+
+def of_incident(incident: Incident) -> Iterator[str]:
+    closed = ", since closed" if incident.state == "closed" else ""
+    yield f"{badge(incident.severity)} {incident.kind} in iteration {incident.iteration} on rank {incident.rank}{closed}"
+    facts = [
+        ("", incident.summary),
+        ("origin", f"{incident.node} ({incident.op_type})"),
+        ("source", incident.source),
+        ("cause", incident.cause),
+        ("reason", incident.reason),
+        *((f"{each.tensor.io} {each.tensor.slot}", _values(each)) for each in incident.evidence[:SHOWN]),
+        *(("", sentence) for sentence in incident.story),
+    ]
+    yield from (f"  {f'{label}:':<10}{plain(text)}" if label else f"  {plain(text)}" for label, text in facts if text)
+
+
+def _hit(hit: Hit) -> str:
+    value = "" if hit.value is None else f" is {hit.value:.6g}"
+    limit = "" if hit.limit is None else f", limit {hit.limit:.6g}"
+    tensor = f"{hit.node} {hit.io} {hit.slot} ({hit.dtype} {list(hit.shape)})"
+    return f"iteration {hit.iteration}, rank {hit.rank}: {tensor}: {hit.statistic}{value}{limit}"
+
+
+def _values(observation: Observation) -> str:
+    values = observation.statistics
+    facts = [f"{values.dtype} {list(values.shape)}"]
+    facts += [f"{name} {value:.4g}" for name, value in (("min", values.min), ("max", values.max)) if value is not None]
+    counts = {"nan": values.nan, "+inf": values.pos_inf, "-inf": values.neg_inf}
+    facts += [f"{counts[word] or 'some'} {word}" for word in values.non_finite]
+    return ", ".join(facts)

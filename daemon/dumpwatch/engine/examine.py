@@ -1,0 +1,142 @@
+"""Measures a batch of segments, checks the watchpoints on it, and files the rows under their steps."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dumpwatch import table
+from dumpwatch.dumps.jobs import Answer, Ask, Job, Measured, Problem
+from dumpwatch.engine.folder import Folder, name_of
+from dumpwatch.engine.rank import Rank
+from dumpwatch.engine.scanner import Scanner
+from dumpwatch.engine.segments import Segment, position
+from dumpwatch.graph import Graphs
+from dumpwatch.store import RunStore
+from dumpwatch.store.run import KEPT_HITS
+from dumpwatch.store.schema import Head, WatchpointTotals
+from dumpwatch.table import OVERFLOW_RECORD, Rows, StepHits
+from dumpwatch.watchpoints import Checker, Verdict
+
+Measure = Callable[[Job], Measured]
+
+
+class _Piece(Struct):
+    folder: Folder
+    segment: Segment
+    rank: Rank
+    head: Head
+    asks: dict[int, Ask]
+    answers: dict[int, Answer] = {}
+    problems: dict[int, Problem] = {}
+
+
+class Examiner(Struct):
+    store: RunStore
+    scanner: Scanner
+    graphs: Graphs
+    checker: Checker
+    measure: Measure
+    rank_of: Callable[[int], Rank]
+
+    def examine(self, batch: list[tuple[Folder, Segment]]) -> None:
+        pieces = [self._prepare(folder, segment) for folder, segment in batch]
+        for piece, rows in zip(pieces, self._measure(pieces), strict=True):
+            self._record(piece, rows)
+
+    def _prepare(self, folder: Folder, segment: Segment) -> _Piece:
+        rank = self.rank_of(segment.place.rank)
+        head = rank.place(segment, folder.key, folder.found_in)
+        asks = segment.asks
+        if asks is None:
+            graph = self.graphs.of(rank.number)
+            graph.learn(segment.rows, folder.path, head.execution)
+            rows = segment.rows
+            if offset := position(segment.place, 0):
+                rows = table.join([rows])
+                rows["sequence"] += offset
+            asks = self.checker.asks(rank.number, head.iteration, rows, segment.files, graph, rank.previous)
+        return _Piece(folder, segment, rank, head, asks)
+
+    def _measure(self, pieces: list[_Piece]) -> list[Rows]:
+        """Each piece's rows with their statistics. Problems and answers go into the pieces."""
+        rows = table.join(piece.segment.rows for piece in pieces)
+        files = [file for piece in pieces for file in piece.segment.files]
+        ends = np.cumsum([len(piece.segment.rows) for piece in pieces])
+        starts = [0, *ends[:-1].tolist()]
+        unmeasured = np.fromiter(map(bool, files), bool, len(files)).nonzero()[0]
+        if len(unmeasured):
+            finished = np.ones(len(rows), bool)
+            finished[ends - 1] = [self._is_finished(piece) for piece in pieces]
+            asks = {
+                start + i: ask for start, piece in zip(starts, pieces, strict=True) for i, ask in piece.asks.items()
+            }
+            job = Job(
+                list(filter(None, files)),
+                table.pick(rows, unmeasured),
+                finished[unmeasured],
+                dict(zip(unmeasured.searchsorted(list(asks)).tolist(), asks.values(), strict=True)),
+            )
+            measured = self.measure(job)
+            layouts = np.array([*map(self.store.catalog.layouts.id, measured.layouts), 0], np.int32)
+            table.put(rows, unmeasured, measured.rows)
+            rows["layout"][unmeasured] = layouts.take(measured.rows["layout"], mode="clip")
+            if measured.problems or measured.answers:
+                places, owners = unmeasured.tolist(), ends.searchsorted(unmeasured, side="right").tolist()
+                for index, problem in measured.problems.items():
+                    pieces[owners[index]].problems[places[index] - starts[owners[index]]] = problem
+                for index, answer in measured.answers.items():
+                    pieces[owners[index]].answers[places[index] - starts[owners[index]]] = answer
+        return [table.join([rows[start:end]]) for start, end in zip(starts, ends, strict=True)]
+
+    def _is_finished(self, piece: _Piece) -> bool:
+        """Whether the writer is done with the piece's last file."""
+        folder, segment = piece.folder, piece.segment
+        trouble = folder.troubles.get(name_of(segment.files[-1])) if folder.troubles else None
+        since = trouble.since if trouble else float("inf")
+        return self.scanner.has_moved_on(segment) or self.scanner.is_settled(since)
+
+    def _record(self, piece: _Piece, rows: Rows) -> None:
+        folder, segment, rank, head, answers = piece.folder, piece.segment, piece.rank, piece.head, piece.answers
+        if piece.problems:
+            good = np.delete(np.arange(len(rows)), list(piece.problems))
+            rows = table.pick(rows, good)
+            answers = {new: answers[old] for new, old in enumerate(good.tolist()) if old in answers} if answers else {}
+        size = int(rows["size"].sum())
+        folder.finish(segment, head.execution, size, list(piece.problems))
+        for index, problem in piece.problems.items():
+            asks = {0: piece.asks[index]} if index in piece.asks else {}
+            again = replace(segment.part(index, index + 1), asks=asks)
+            self.scanner.report(folder, name_of(segment.files[index]), problem, again)
+        self.scanner.touch(folder)
+        if not len(rows):
+            return
+        first = head.restart or head is rank.heads[0]
+        graph = self.graphs.of(rank.number)
+        earlier = partial(rank.rows, head)
+        for verdict in self.checker.judge(rank.number, head.iteration, rows, answers, graph, earlier, first):
+            self._count(verdict, rank, head)
+        rank.add(head, rows)
+        rank.totals.tensors += len(rows) - int(np.count_nonzero(rows["flags"] & OVERFLOW_RECORD))
+        rank.totals.size += size
+        rank.totals.updated_at = time.time()
+
+    def _count(self, verdict: Verdict, rank: Rank, head: Head) -> None:
+        name = verdict.name
+        totals = self.store.progress.watchpoints.setdefault(name, WatchpointTotals())
+        totals.evaluated += verdict.evaluated
+        for reason, count in verdict.not_evaluated.items():
+            totals.reasons[reason] = totals.reasons.get(reason, 0) + count
+        if not verdict.count:
+            return
+        hits = verdict.hits(KEPT_HITS)
+        self.store.add_hits(name, totals.hits, hits)
+        totals.hits += verdict.count
+        rank.totals.hits[name] = rank.totals.hits.get(name, 0) + verdict.count
+        before = head.hits.get(name, StepHits(0, hits[0]))
+        head.hits[name] = StepHits(
+            before.count + verdict.count, min(before.first, hits[0], key=lambda hit: hit.sequence)
+        )

@@ -1,0 +1,99 @@
+"""Sums up a run for people, metrics and the API."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from dumpwatch.engine.rank import Rank
+from dumpwatch.errors import printable
+from dumpwatch.model import Checked, Incident, RankStatus, RunStatus, Trends, Unreadable, Verdict, WatchpointStatus
+from dumpwatch.store.schema import Flaw, WatchpointTotals
+from dumpwatch.watchpoints import Checker, Watchpoint
+
+MAX_LISTED = 1000
+
+
+def of_rank(rank: Rank, trends: Trends) -> RankStatus:
+    totals, last = rank.totals, rank.heads[-1]
+    return RankStatus(
+        rank=rank.number,
+        execution=last.execution,
+        iteration=last.iteration,
+        tensors=totals.tensors,
+        bytes=totals.size,
+        hits=dict(totals.hits),
+        updated_at=totals.updated_at,
+        trends=trends,
+    )
+
+
+def checked(ranks: Iterable[Rank]) -> Checked:
+    totals = [rank.totals for rank in ranks]
+    steps = max((each.steps for each in totals), default=0)
+    return Checked(steps, sum(each.tensors for each in totals), sum(each.size for each in totals))
+
+
+class WatchpointSummaries:
+    """Finding the nearest names is slow, so it is done again only when the catalog has doubled."""
+
+    def __init__(self, checker: Checker) -> None:
+        self._checker = checker
+        self._unmatched: dict[str, tuple[int, str]] = {}
+
+    def of(self, watchpoint: Watchpoint, totals: WatchpointTotals | None, tensors: int) -> WatchpointStatus:
+        totals = totals or WatchpointTotals()
+        problem = None
+        if totals.reasons and not totals.evaluated:
+            problem = f"could be evaluated on no tensor: {max(totals.reasons, key=totals.reasons.__getitem__)}"
+        elif tensors and not totals.evaluated:
+            known, problem = self._unmatched.get(watchpoint.name, (0, ""))
+            if tensors >= 2 * known:
+                problem = self._checker.explain_unmatched(watchpoint)
+                self._unmatched[watchpoint.name] = (tensors, problem)
+        return WatchpointStatus(
+            name=watchpoint.name,
+            hits=totals.hits,
+            evaluated=totals.evaluated,
+            not_evaluated=sum(totals.reasons.values()),
+            reasons=dict(totals.reasons),
+            problem=problem,
+        )
+
+
+def unreadable(flaws: Mapping[bytes, Mapping[bytes, Flaw]]) -> tuple[Unreadable, ...]:
+    files = (
+        Unreadable(printable(os.fsdecode(os.path.join(folder, name))), flaw.reason)
+        for folder, own in flaws.items()
+        for name, flaw in own.items()
+    )
+    return tuple(itertools.islice(files, MAX_LISTED))
+
+
+def verdict(status: RunStatus, behind: bool) -> Verdict:
+    severities = {incident.severity for incident in status.incidents if incident.state == "open"}
+    if "critical" in severities:
+        return "critical"
+    if "warning" in severities:
+        return "warning"
+    return "unchecked" if behind or has_gaps(status) else "healthy"
+
+
+def has_gaps(status: RunStatus) -> bool:
+    """Whether something that should have been checked was not."""
+    blind = any(watchpoint.problem for watchpoint in status.watchpoints)
+    return bool(not status.checked.tensors or status.unreadable_now or status.missing_ranks or status.problem or blind)
+
+
+def last_good_iteration(ranks: Mapping[int, Rank], incidents: Sequence[Incident]) -> int | None:
+    """The last that every rank has finished, or the one before the first open fault of the values."""
+    faults = [
+        each for each in incidents if each.state == "open" and each.pages and each.kind not in ("stall", "straggler")
+    ]
+    if faults and (rank := ranks.get(faults[0].rank)):
+        fault = faults[0]
+        steps = [head for head in rank.heads if head.execution == fault.execution]
+        good = list(itertools.takewhile(lambda head: head.iteration != fault.iteration, steps))
+        return good[-1].iteration if good and len(good) < len(steps) else None
+    settled = [next((head for head in reversed(rank.heads) if head.settled), None) for rank in ranks.values()]
+    reached = [(head.execution, head.iteration) for head in settled if head]
+    return min(reached)[1] if reached and len(reached) == len(settled) else None

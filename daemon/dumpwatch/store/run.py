@@ -1,0 +1,210 @@
+"""One run's part of the database."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from dumpwatch import table
+from dumpwatch.model import Hit, Incident, Layout, Tensor
+from dumpwatch.store.database import Database, Statement
+from dumpwatch.store.schema import BUCKET, Cursor, Head, Progress, RankTotals
+from dumpwatch.table import ROW, Catalog, Rows
+
+T = TypeVar("T")
+
+KEPT_HITS = 5_000
+"""Of each watchpoint's hits, this many of the first and this many of the latest are kept."""
+
+POINT = np.dtype([("step", "<i8"), ("rank", "<i8"), ("execution", "<i8"), ("iteration", "<i8")])
+
+
+class RunStore:
+    """Any thread may read. The engine's thread queues changes, which `commit` then stores together."""
+
+    def __init__(self, database: Database, name: str, path: str) -> None:
+        self._database = database
+        self._generation = database.generation
+        self._queued: list[Statement] = []
+        self.name = name
+        key = (name, os.fsencode(path))
+        database.write([("INSERT OR IGNORE INTO runs VALUES (NULL, ?, ?, ?)", [(*key, msgpack.encode(Progress()))])])
+        self._id: int = database.query("SELECT id FROM runs WHERE name = ? AND path = ?", *key)[0][0]
+        tensors = self._load(Tensor, "SELECT body FROM tensors WHERE run = ? ORDER BY id")
+        layouts = self._load(Layout, "SELECT body FROM layouts WHERE run = ? ORDER BY id")
+        self.catalog = Catalog(tensors, layouts)
+        self._stored = {"tensors": len(tensors), "layouts": len(layouts)}
+        self.progress = self._load(Progress, "SELECT progress FROM runs WHERE id = ?")[0]
+
+    # Reading
+
+    def _query(self, sql: str, *parameters: Any) -> list[Any]:
+        with self._database.session(self._generation):
+            return self._database.query(sql, self._id, *parameters)
+
+    def _load(self, kind: type[T], sql: str, *parameters: Any) -> list[T]:
+        return [value for _, value in self._load_pairs(kind, sql, *parameters)]
+
+    def _load_pairs(self, kind: type[T], sql: str, *parameters: Any) -> list[tuple[Any, T]]:
+        with self._database.session(self._generation):
+            return [(row[0], msgpack.decode(row[-1], type=kind)) for row in self._query(sql, *parameters)]
+
+    def cursor(self, path: bytes) -> Cursor | None:
+        return next(iter(self._load(Cursor, "SELECT cursor FROM folders WHERE run = ? AND path = ?", path)), None)
+
+    def cursors(self, after: bytes = b"", limit: int = -1) -> list[tuple[bytes, Cursor]]:
+        """Of the folders below the root, by relative path."""
+        sql = "SELECT path, cursor FROM folders WHERE run = ? AND path > ? ORDER BY path LIMIT ?"
+        return self._load_pairs(Cursor, sql, after, limit)
+
+    def troubled_cursors(self) -> list[tuple[bytes, Cursor]]:
+        return self._load_pairs(Cursor, "SELECT path, cursor FROM folders WHERE run = ? AND troubled")
+
+    def ranks(self) -> list[tuple[int, RankTotals]]:
+        return self._load_pairs(RankTotals, "SELECT rank, totals FROM ranks WHERE run = ?")
+
+    def heads(self, rank: int | None = None, last: int = -1) -> list[tuple[int, Head]]:
+        """Ranks with the steps that history still holds, or the `last` few of them, oldest first."""
+        sql = """SELECT rank, head FROM steps WHERE run = ?1 AND rank = coalesce(?2, rank)
+                 ORDER BY execution DESC, start DESC, iteration DESC, id DESC LIMIT ?3"""
+        return self._load_pairs(Head, sql, rank, last)[::-1]
+
+    def rows(self, step: int) -> Rows:
+        """In order of sequence."""
+        blobs = self._query("SELECT rows FROM history WHERE run = ? AND step = ? ORDER BY abs(bucket)", step)
+        return table.in_sequence(np.frombuffer(b"".join(blob for (blob,) in blobs), ROW))
+
+    def history(self, tensors: Sequence[int], rank: int | None = None) -> tuple[Rows, Rows]:
+        """The stored values of some tensors, by rank and then oldest first: an array of POINT, and their rows."""
+        found = [
+            record
+            for low, high in [(-(1 << 62), -1), *((b, b) for b in {tensor // BUCKET for tensor in tensors})]
+            for record in self._query(
+                """SELECT id, rank, execution, iteration, start, rows
+                   FROM steps CROSS JOIN history ON history.run = steps.run AND step = id
+                   WHERE steps.run = ?1 AND rank = coalesce(?2, rank) AND bucket BETWEEN ?3 AND ?4""",
+                *(rank, low, high),
+            )
+        ]
+        rows = np.frombuffer(b"".join([record[5] for record in found]), ROW)
+        steps = np.array([record[:5] for record in found], np.int64).reshape(-1, 5)
+        owners = np.arange(len(found)).repeat([len(record[5]) // ROW.itemsize for record in found])
+        wanted = np.isin(rows["tensor"], tensors)
+        rows, steps = table.pick(rows, wanted), steps[owners[wanted]]
+        order = np.lexsort((rows["sequence"], steps[:, 3], steps[:, 4], steps[:, 2], steps[:, 1]))
+        return np.ascontiguousarray(steps[order, :4]).view(POINT).ravel(), table.pick(rows, order)
+
+    def checkpoints(self, rank: int) -> list[int]:
+        """The steps after which the judge's state was saved."""
+        return [step for (step,) in self._query("SELECT step FROM checkpoints WHERE run = ? AND rank = ?", rank)]
+
+    def checkpoint(self, rank: int, step: int) -> bytes | None:
+        found = self._query("SELECT state FROM checkpoints WHERE run = ? AND rank = ? AND step = ?", rank, step)
+        return found[0][0] if found else None
+
+    def incidents(self) -> list[Incident]:
+        return self._load(Incident, "SELECT body FROM incidents WHERE run = ? ORDER BY id")
+
+    def hits(
+        self,
+        *,
+        watchpoint: str | None = None,
+        rank: int | None = None,
+        iteration: int | None = None,
+        node: str | None = None,
+        after: int = 0,
+        limit: int = -1,
+    ) -> list[Hit]:
+        """The kept hits whose id is above `after`, in the order found. `node` is a glob."""
+        sql = """SELECT id, body FROM hits WHERE +run = ? AND id > ? AND watchpoint = coalesce(?, watchpoint)
+                 AND rank = coalesce(?, rank) AND iteration = coalesce(?, iteration)
+                 AND (?6 IS NULL OR node = ?6 OR node GLOB ?6) ORDER BY id LIMIT ?"""
+        found = self._load_pairs(Hit, sql, after, watchpoint, rank, iteration, node, limit)
+        return [replace(hit, id=number, run=self.name) for number, hit in found]
+
+    # Writing
+
+    def _queue(self, sql: str, *parameters: Any) -> None:
+        self._queued.append((sql, [(self._id, *parameters)]))
+
+    def put_cursor(self, path: bytes, cursor: Cursor) -> None:
+        encoded = msgpack.encode(cursor)
+        self._queue("INSERT OR REPLACE INTO folders VALUES (?, ?, ?, ?)", path, bool(cursor.flaws), encoded)
+
+    def drop_cursors(self, path: bytes) -> None:
+        """Of a folder and all below it."""
+        self._queue("DELETE FROM folders WHERE run = ? AND path = ?", path)
+        self._queue("DELETE FROM folders WHERE run = ? AND path > ? AND path < ?", path + b"/", path + b"0")
+
+    def put_rank(self, rank: int, totals: RankTotals) -> None:
+        self._queue("INSERT OR REPLACE INTO ranks VALUES (?, ?, ?)", rank, msgpack.encode(totals))
+
+    def put_head(self, rank: int, head: Head) -> None:
+        columns = (head.id, rank, head.execution, head.iteration, head.start, msgpack.encode(head))
+        self._queue("INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?, ?, ?, ?)", *columns)
+
+    def append_rows(self, head: Head, rows: Rows) -> None:
+        head.pieces += 1
+        self._queue("INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)", head.id, -head.pieces, rows.tobytes())
+
+    def file_rows(self, head: Head, rows: Rows) -> None:
+        """Replace all that is stored of a step."""
+        head.pieces = 0
+        buckets = rows["tensor"] // BUCKET
+        order = buckets.argsort(kind="stable")
+        buckets, data = buckets[order], table.pick(rows, order).tobytes()
+        edges = [0, *((buckets[1:] != buckets[:-1]).nonzero()[0] + 1).tolist(), len(rows)] if len(rows) else []
+        size = ROW.itemsize
+        blobs = [(self._id, head.id, int(buckets[a]), data[a * size : b * size]) for a, b in pairwise(edges)]
+        self._queue("DELETE FROM history WHERE run = ? AND step = ?", head.id)
+        self._queued.append(("INSERT INTO history VALUES (?, ?, ?, ?)", blobs))
+
+    def drop_steps(self, steps: Iterable[int]) -> None:
+        keys = [(self._id, step) for step in steps]
+        self._queued.append(("DELETE FROM steps WHERE run = ? AND id = ?", keys))
+        self._queued.append(("DELETE FROM history WHERE run = ? AND step = ?", keys))
+
+    def put_checkpoint(self, rank: int, step: int, state: bytes) -> None:
+        self._queue("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)", rank, step, state)
+
+    def drop_checkpoint(self, rank: int, step: int) -> None:
+        self._queue("DELETE FROM checkpoints WHERE run = ? AND rank = ? AND step = ?", rank, step)
+
+    def add_hits(self, watchpoint: str, earlier: int, hits: Sequence[Hit]) -> None:
+        """`earlier` is how many hits the watchpoint had before these."""
+        rows = [
+            (self._id, watchpoint, ordinal, hit.rank, hit.iteration, hit.node, msgpack.encode(hit))
+            for ordinal, hit in enumerate(hits, earlier)
+        ]
+        self._queued.append(("INSERT INTO hits VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows))
+        sql = "DELETE FROM hits WHERE run = ? AND watchpoint = ? AND ordinal >= ? AND ordinal < ?"
+        self._queue(sql, watchpoint, KEPT_HITS, earlier + len(hits) - KEPT_HITS)
+
+    def put_incident(self, incident: Incident) -> None:
+        sql = "INSERT OR REPLACE INTO incidents (run, id, body) VALUES (?, ?, ?)"
+        self._queue(sql, incident.id, msgpack.encode(incident))
+
+    def drop_incident(self, number: int) -> None:
+        """Its row stays, with no run, so that the id is never given out again."""
+        self._queue("UPDATE incidents SET run = NULL, body = NULL WHERE run = ? AND id = ?", number)
+
+    def touch(self) -> None:
+        """Queue `progress`, which `commit` does by itself whenever anything else has changed."""
+        self._queue("UPDATE runs SET progress = ?2 WHERE id = ?1", msgpack.encode(self.progress))
+
+    def commit(self) -> None:
+        self._database.maintain()
+        if not self._queued:
+            return
+        for name, values in (("tensors", self.catalog.tensors.values), ("layouts", self.catalog.layouts.values)):
+            start, self._stored[name] = self._stored[name], len(values)
+            rows = [(self._id, number, msgpack.encode(value)) for number, value in enumerate(values[start:], start)]
+            self._queued.append((f"INSERT INTO {name} VALUES (?, ?, ?)", rows))
+        self.touch()
+        with self._database.session(self._generation):
+            self._database.write(self._queued)
+        self._queued = []

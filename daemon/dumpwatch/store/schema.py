@@ -1,0 +1,120 @@
+"""The stored format. A change to these tables or structs needs a new VERSION and a migration.
+
+A new struct field with a default does not.
+"""
+
+from msgspec import Struct
+
+from dumpwatch.table import StepHits
+
+VERSION = 1
+
+TABLES = {
+    "runs": "(id INTEGER PRIMARY KEY, name TEXT, path BLOB, progress BLOB, UNIQUE (name, path))",
+    "tensors": "(run INT, id INT, body BLOB, PRIMARY KEY (run, id)) WITHOUT ROWID",
+    "layouts": "(run INT, id INT, body BLOB, PRIMARY KEY (run, id)) WITHOUT ROWID",
+    "folders": "(run INT, path BLOB, troubled INT, cursor BLOB, PRIMARY KEY (run, path)) WITHOUT ROWID",
+    "ranks": "(run INT, rank INT, totals BLOB, PRIMARY KEY (run, rank)) WITHOUT ROWID",
+    "checkpoints": "(run INT, rank INT, step INT, state BLOB, UNIQUE (run, rank, step))",
+    "steps": """(run INT, id INT, rank INT, execution INT, iteration INT, start INT, head BLOB,
+                 PRIMARY KEY (run, id)) WITHOUT ROWID""",
+    # `rows` is an array of table.ROW. A settled step is filed by tensor number, BUCKET tensors to a blob, so that
+    # one tensor's history reads little. Until then its pieces are appended under negative buckets.
+    "history": "(run INT, step INT, bucket INT, rows BLOB, UNIQUE (run, step, bucket))",
+    "hits": """(id INTEGER PRIMARY KEY, run INT, watchpoint TEXT, ordinal INT, rank INT, iteration INT, node TEXT,
+                body BLOB, UNIQUE (run, watchpoint, ordinal))""",
+    "incidents": "(id INTEGER PRIMARY KEY, run INT, body BLOB)",
+    "claims": "(key TEXT PRIMARY KEY) WITHOUT ROWID",
+}
+
+BUCKET = 16
+
+Stamp = tuple[int, ...]
+"""What `stat` says of a folder or file, to tell whether it changed."""
+
+
+class Flaw(Struct, frozen=True):
+    reason: str
+    stamp: Stamp
+
+
+class Summary(Struct, frozen=True):
+    """Stands in for the identities of a finished folder."""
+
+    count: int
+    checksum: int
+    last_sequence: int
+    time_ns: int
+    """Every file counted was whole before this, and any other was created after it."""
+
+
+class Cursor(Struct, omit_defaults=True):
+    """How far one folder has been read."""
+
+    stamp: Stamp = ()
+    """Set only while nothing in the folder is left to do."""
+    growing: tuple[bytes, ...] = ()
+    identities: bytes = b""
+    summary: Summary | None = None
+    flaws: dict[bytes, Flaw] = {}
+    """The unreadable files."""
+    generation: int = 0
+    epoch: int | None = None
+    size: int = 0
+    """Bytes of elements checked."""
+    executions: tuple[int, ...] = ()
+
+
+class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A step without its rows."""
+
+    id: int
+    epoch: int
+    start: int
+    end: int
+    iteration: int
+    graph: int
+    first_tensor: int
+    closed: bool = False
+    """Its last row is a Parameter, which MindSpore writes at the end of a step."""
+    restart: bool = False
+    execution: int = 0
+    opening: tuple[int, int] = (0, 0)
+    """The graph and iteration with which its execution began."""
+    reached: int = 0
+    """The latest iteration of that graph."""
+    ordinal: int = 0
+    rows: int = 0
+    pieces: int = 0
+    """How many are stored unfiled."""
+    settled: bool = False
+    folders: tuple[bytes, ...] = ()
+    hits: dict[str, StepHits] = {}
+
+
+class RankTotals(Struct):
+    steps: int = 0
+    tensors: int = 0
+    size: int = 0
+    hits: dict[str, int] = {}
+    updated_at: float = 0.0
+    previous: dict[int, tuple[bytes, int, int]] = {}
+    """For change conditions: the path, part and sequence of each tensor's latest value."""
+
+
+class WatchpointTotals(Struct):
+    hits: int = 0
+    evaluated: int = 0
+    reasons: dict[str, int] = {}
+
+
+class Progress(Struct):
+    """What is stored of a run as a whole."""
+
+    next_step: int = 0
+    unreadable_total: int = 0
+    watchpoints: dict[str, WatchpointTotals] = {}
+    epochs: dict[int, dict[str, int]] = {}
+    """By rank and worker: which start of the job writes there, for formats with no timestamps."""
+    inherited: dict[int, tuple[int, int]] | None = None
+    """By rank: the epoch and position of the last record that was there when the run was first seen."""
