@@ -1,0 +1,1 @@
+"""What outlives a fault: the content of snapshots, and the dumps that pruning spares."""
