@@ -1,0 +1,182 @@
+"""A step as the detectors see it: the graph's answers as arrays, and the rows that they point to."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpwatch import table
+from dumpwatch.graph import Graph, Role
+from dumpwatch.model import Incident, Kind, Observation, Tensor
+from dumpwatch.table import Catalog, Step
+
+Ids = NDArray[np.intp]
+"""Tensors by their numbers in the catalog, or rows by their places in a step; -1 for none."""
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+NO_IDS: Ids = np.zeros(0, np.intp)
+
+LARGEST = {"float16": 65504.0, "bfloat16": 3.3895e38, "float32": 3.4028e38, "float64": 1.7976e308}
+RECTIFIERS = frozenset(
+    ["relu", "reluv2", "reluv3", "relu6", "inplacerelu", "gelu", "geluext", "fastgelu", "silu", "hswish", "hardswish"]
+)
+
+
+def operation(tensor: Tensor) -> str:
+    """The op type without the spelling of its framework: `ReLU` and `relu_` are both `relu`."""
+    return tensor.op_type.strip("_").lower()
+
+
+class Index:
+    """What the detectors look up by tensor or layout, kept as long as the run's catalog."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.rectifiers = NO_IDS
+        self.largest: Floats = np.zeros(0)
+        """By layout: the largest finite value of its type, or NaN for a type that is not a float."""
+        self.half: Mask = np.zeros(0, np.bool_)
+        self.places: Ids = np.full(1, -1)
+        """Scratch space of -1, with one more element at the end for the id -1."""
+
+    def refresh(self) -> None:
+        tensors, layouts = self.catalog.tensors.values, self.catalog.layouts.values
+        known = len(self.places) - 1
+        if known < len(tensors):
+            new = [
+                number
+                for number, tensor in enumerate(tensors[known:], known)
+                if tensor.io == "output" and tensor.slot == 0 and operation(tensor) in RECTIFIERS
+            ]
+            self.rectifiers = np.append(self.rectifiers, new) if new else self.rectifiers
+            self.places = np.full(len(tensors) + 1, -1)
+        if dtypes := [layout.dtype for layout in layouts[len(self.half) :]]:
+            self.largest = np.append(self.largest, [LARGEST.get(dtype, math.nan) for dtype in dtypes])
+            self.half = np.append(self.half, [dtype in ("float16", "bfloat16") for dtype in dtypes])
+
+
+class Parts:
+    """The tensors of one rank's model, by what they are for."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.version = graph.version
+        roles = graph.roles()
+        self.flowing = np.flatnonzero((roles != Role.UNKNOWN) & (roles != Role.OPTIMIZER_STATE))
+        """Batch, weights, activations, loss and gradients."""
+        self.backward = roles[self.flowing] == Role.GRADIENT
+        self.has_backward = bool(self.backward.any())
+        weights = sorted(graph.weights(), key=lambda weight: weight.value)
+        fields = [(weight.value, weight.before, weight.gradient, weight.rate, weight.update) for weight in weights]
+        numbers = [[-1 if number is None else number for number in five] for five in fields]
+        self.table: Ids = np.array(numbers, np.intp).reshape(-1, 5).T.copy()
+        self.weights: Ids = self.table[0]
+        self.trained: Mask = (self.table[2] >= 0) | (self.table[4] >= 0)
+        self.loss = graph.loss()
+
+
+class Frame:
+    """Arrays named for a part of a weight have one element per `parts.weights`. NaN is absent or not finite."""
+
+    def __init__(self, step: Step, index: Index, graph: Graph, parts: Parts) -> None:
+        self.step, self.index, self.graph, self.parts = step, index, graph, parts
+        self.rows = rows = step.rows
+        # One element longer than the rows, so that the place -1 reads as NaN.
+        self.magnitudes: Floats = np.empty(len(rows) + 1)
+        """Per row: the largest absolute value, or the norm where the source gives no extremes."""
+        own = np.fmax(-rows["min"], rows["max"], out=self.magnitudes[:-1])
+        np.copyto(own, rows["l2"], where=own != own)
+        self.non_finite: Mask = np.zeros(len(rows) + 1, np.bool_)
+        self.non_finite[:-1] = rows["flags"] & table.NON_FINITE
+        self.magnitudes[self.non_finite] = self.magnitudes[-1] = math.nan
+
+        self.flowing = self.rectifiers = self.values = self.befores = NO_IDS
+        self.gradients = self.rates = self.updates = NO_IDS
+        self.loss_row = -1
+        self.training = True
+        """False for evaluation, which has no backward pass where other steps have one."""
+        self.ruined = self.overflowed = False
+        """Whether the loss or a weight is not finite, and whether a gradient is not."""
+        if len(parts.flowing) or len(parts.weights) or len(index.rectifiers):
+            self._locate()
+
+    def _locate(self) -> None:
+        places, parts = self.index.places, self.parts
+        tensors = self.rows["tensor"].astype(np.intp)
+        places[tensors] = np.arange(len(tensors))  # of several copies that a loop wrote, the last stays
+        self.flowing, self.rectifiers = places[parts.flowing], places[self.index.rectifiers]
+        self.values, self.befores, self.gradients, self.rates, self.updates = places[parts.table]
+        self.loss_row = -1 if parts.loss is None else int(places[parts.loss])
+        places[tensors] = -1
+        self.training = not parts.has_backward or self.flowing[parts.backward].max() >= 0
+        if self.non_finite.any():
+            self.ruined = bool(self.non_finite[self.loss_row] or self.non_finite[self.values].any())
+            self.overflowed = bool(self.non_finite[self.gradients].any())
+
+    @cached_property
+    def loss(self) -> float:
+        if self.loss_row < 0 or self.non_finite[self.loss_row]:
+            return math.nan
+        row = self.rows[self.loss_row]
+        return float(row["max"] if math.isnan(row["mean"]) else row["mean"])
+
+    @cached_property
+    def gradient_norm(self) -> float:
+        return self._norm(self.gradients)
+
+    @cached_property
+    def weight_norm(self) -> float:
+        return self._norm(self.values)
+
+    def _norm(self, places: Ids) -> float:
+        shown = places[places >= 0]
+        if not len(shown) or self.non_finite[shown].any():
+            return math.nan
+        return float(np.hypot.reduce(np.abs(self.rows["l2"][shown])))
+
+    @cached_property
+    def weight_statistics(self) -> Floats:
+        return self.statistics(self.values)
+
+    def statistics(self, places: Ids) -> Floats:
+        """Minimum, maximum, mean and norm as four lines, with 0 for unknown. They mean nothing at the place -1."""
+        rows = table.pick(self.rows, places)
+        found = np.array([rows["min"], rows["max"], rows["mean"], rows["l2"]])
+        return np.where(found == found, found + 0.0, 0.0)  # the sum turns -0 into 0
+
+    def tensor(self, place: int) -> Tensor:
+        return self.index.catalog.tensors[self.rows["tensor"][place]]
+
+    def name(self, place: int) -> str:
+        tensor = self.tensor(place)
+        return f"{tensor.node} ({tensor.label})" if tensor.label else tensor.node
+
+    def observe(self, *places: int) -> tuple[Observation, ...]:
+        return tuple(table.observe(self.index.catalog, self.step, place) for place in places if place >= 0)
+
+    def operator(self, place: int) -> list[int]:
+        """The rows of the operator that this row belongs to, inputs first."""
+        node = self.tensor(place).node
+        near = range(max(0, place - 16), min(len(self.rows), place + 16))
+        return [other for other in near if self.tensor(other).node == node]
+
+    def finding(self, kind: Kind, place: int, summary: str, **details: Any) -> Incident:
+        """A warning that names the tensor of a row, dated from this step unless `details` say otherwise."""
+        step, tensor = self.step, self.tensor(place)
+        details = {"iteration": step.iteration, "sequence": int(self.rows["sequence"][place]), "hits": 1} | details
+        return Incident(
+            kind=kind,
+            severity="warning",
+            rank=step.rank,
+            ranks=(step.rank,),
+            graph=tensor.graph,
+            node=tensor.node,
+            op_type=tensor.op_type,
+            source=self.graph.source(int(self.rows["tensor"][place])),
+            summary=summary,
+            execution=step.execution,
+            last_iteration=step.iteration,
+            **details,
+        )

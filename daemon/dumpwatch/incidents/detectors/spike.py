@@ -1,0 +1,162 @@
+"""The loss, the gradients or the weights leap far beyond anything in the run's recent past."""
+
+import math
+from statistics import median
+
+import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from dumpwatch.graph import Role
+from dumpwatch.incidents.detectors.detector import Detector, Factor, State, Steps, Switch
+from dumpwatch.incidents.detectors.frame import Floats, Frame
+from dumpwatch.incidents.detectors.memory import Ledger
+from dumpwatch.model import Incident
+
+WINDOW = 16
+RAISED = 3
+"""A value this many times the median stays out of the history until it is clear that no climb began with it."""
+LEAP = 8
+"""A tensor this many times its usual size may be where a spike began."""
+CALM_STEPS = 3
+
+
+class SpikeLimits(Switch, frozen=True, kw_only=True):
+    loss_factor: Factor = 300.0
+    gradient_factor: Factor = 1000.0
+    weight_factor: Factor = 100.0
+    history: Steps = 5
+
+
+class Signal(Struct):
+    """The recent past of one positive number."""
+
+    past: list[float] = []
+    raised: list[float] = []
+    peak: float = 0.0
+
+    def rise(self, value: float, factor: float, history: int, spiking: bool) -> float:
+        """Take in a value. Gives its ratio to the median if that is a spike, or a spike's aftermath; else 0."""
+        if len(self.past) >= history and value > RAISED * (usual := median(self.past)):
+            # Noisy runs have outliers of their own, and a loss that has converged may return to where it started.
+            if value > self.peak and usual > 0:
+                limit = math.sqrt(factor) if spiking else factor
+                if value >= limit * usual and value >= min(10, math.sqrt(limit)) * max(self.past):
+                    self.raised.clear()
+                    return value / usual
+            self.raised.append(value)
+            accepted, self.raised = self.raised[:-WINDOW], self.raised[-WINDOW:]
+        else:
+            accepted, self.raised = [*self.raised, value], []
+        self.past = (self.past + accepted)[-max(WINDOW, history) :]
+        self.peak = max([self.peak, *accepted])
+        return 0.0
+
+
+class Memory(State):
+    loss: Signal = field(default_factory=Signal)
+    gradients: Signal = field(default_factory=Signal)
+    weights: Signal = field(default_factory=Signal)
+    sizes: Ledger = field(default_factory=Ledger)
+    """The usual magnitude of every tensor, to tell where a spike began."""
+    lead: Incident | None = None
+    """Where the climb that is under way began, in case it turns into a spike."""
+    calm: int = 0
+
+
+class Spike(Detector[SpikeLimits, Memory]):
+    state_type = Memory
+
+    def look(self, frame: Frame, state: Memory) -> None:
+        if not len(frame.flowing):
+            return
+        limits, spiking = self.limits, self.is_open(state)
+        signals = (
+            ("loss", state.loss, abs(frame.loss), limits.loss_factor),
+            ("gradient norm", state.gradients, frame.gradient_norm, limits.gradient_factor),
+            ("weight norm", state.weights, frame.weight_norm, limits.weight_factor),
+        )
+        shown = [signal for signal in signals if math.isfinite(signal[2])]
+        rises = [
+            f"the {name} rose to {value:.3g}, {rise:,.0f} times its recent median"
+            if rise < 1e6
+            else f"the {name} rose to {value:.3g}, {rise:.2g} times its recent median"
+            for name, signal, value, factor in shown
+            if (rise := signal.rise(value, factor, limits.history, spiking))
+        ]
+        if spiking:
+            if rises:
+                state.calm = 0
+                self.extend(state, frame)
+            elif shown and not frame.ruined:
+                state.calm += 1
+                if state.calm >= CALM_STEPS:
+                    self.close(state)
+            return
+
+        growth = _growth(frame, state)
+        if rises:
+            origin = state.lead or _origin(frame, growth) or _unexplained(frame)
+            summary = f"{_sentence(rises[0])[:-1]}; {origin.summary}."
+            story: tuple[str, ...] = (_sentence(f"in iteration {origin.iteration}, {origin.summary}"),)
+            story += tuple(_sentence(f"in iteration {frame.step.iteration}, {rise}") for rise in rises)
+            self.open(state, replace(origin, summary=summary, story=story, last_iteration=frame.step.iteration))
+            state.lead, state.calm = None, 0
+        elif len(state.loss.past) + len(state.weights.past) < limits.history or not (growth >= LEAP).any():
+            state.lead = None
+        elif state.loss.raised and abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak):
+            state.lead = state.lead or _origin(frame, growth)
+        else:
+            # An update shows in the weights of one step, and in the loss of the next.
+            state.lead = _origin(frame, growth, weights_only=True)
+
+
+def _growth(frame: Frame, state: Memory) -> Floats:
+    """Per flowing tensor: its magnitude over its usual one, which then takes a bounded step towards it."""
+    (usual,) = state.sizes.lines(frame.parts.flowing, 1, np.float32)
+    now = frame.magnitudes[frame.flowing]
+    known = usual > 0
+    growth = np.where(known, now / usual, 0.0)
+    np.copyto(usual, np.where(known, usual * np.minimum(np.maximum(growth, 0.9), 2), now), where=now > 0)
+    return growth
+
+
+def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Incident | None:
+    """The first tensor of the step that leapt. The summary is a clause."""
+    leapt = np.zeros(len(frame.rows) + 1)
+    leapt[frame.flowing] = np.where(growth >= LEAP, growth, 0)
+    # A weight that starts at zero grows many times over in healthy training, until it is as large as the others.
+    sizes = frame.magnitudes[frame.values]
+    if (sizes > 0).any():
+        small = ~(sizes >= np.median(sizes[sizes > 0]))
+        leapt[frame.values[small]] = leapt[frame.befores[small]] = 0
+    if weights_only:
+        if not leapt[frame.values].any():
+            return None
+        place = int(frame.values[leapt[frame.values].argmax()])
+    elif leapt.any():
+        place = int(leapt.nonzero()[0][0])
+    else:
+        return None
+    size, times = frame.magnitudes[place], leapt[place]
+    evidence = frame.observe(*dict.fromkeys([*frame.operator(place), frame.loss_row]))
+    weight = np.flatnonzero((frame.values >= 0) & ((frame.values == place) | (frame.befores == place)))
+    reason = None
+    if len(weight):
+        place = int(frame.values[weight[0]])
+        reason = "An update changed the weights by too much; look at the learning rate and the gradients before it."
+    elif frame.graph.roles()[frame.rows["tensor"][place]] == Role.BATCH:
+        reason = "The large values arrived in the batch; look at its scaling."
+    clause = f"it began at {frame.name(place)}, which reached {size:.3g}, {times:.3g} times its usual size"
+    return frame.finding("spike", place, clause, reason=reason, evidence=evidence)
+
+
+def _unexplained(frame: Frame) -> Incident:
+    places = np.concatenate([frame.gradients, frame.values])
+    place = frame.loss_row if frame.loss_row >= 0 else int(places[np.nanargmax(frame.magnitudes[places])])
+    clause = f"it shows at {frame.name(place)}, and no tensor of the dump leapt before"
+    return frame.finding("spike", place, clause, evidence=frame.observe(*frame.operator(place)))
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

@@ -1,0 +1,34 @@
+"""The few numbers of a rank that are worth a chart."""
+
+import math
+
+import numpy as np
+
+from dumpwatch.incidents.detectors.frame import Frame
+from dumpwatch.model import Trends
+
+MASK = 0.99
+"""Attention masks are often filled with their type's lowest value, which is no sign of an overflow to come."""
+
+
+def advance(last: Trends, frame: Frame) -> Trends:
+    """The trends after this step. One that it does not show keeps its value, as gradients do while they accumulate."""
+    shares = frame.magnitudes[:-1] / frame.index.largest[frame.rows["layout"]]
+    shares[(shares > MASK) & (frame.rows["max"] < frame.magnitudes[:-1])] = 0
+    if len(frame.flowing):
+        # Other tensors, such as the outputs of fused optimizers, can be leftover memory.
+        shares = shares[frame.flowing[frame.flowing >= 0]]
+    fullest = float(np.fmax.reduce(shares, initial=0))
+    headroom = _finite(1 / fullest) if fullest else last.overflow_headroom
+    if not len(frame.values) and frame.loss_row < 0:
+        return Trends(last.loss, last.gradient_norm, last.weight_norm, headroom)
+    return Trends(
+        _finite(frame.loss) if frame.loss_row >= 0 else last.loss,
+        _finite(frame.gradient_norm) if frame.gradients.max(initial=-1) >= 0 else last.gradient_norm,
+        _finite(frame.weight_norm) if frame.values.max(initial=-1) >= 0 else last.weight_norm,
+        headroom,
+    )
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

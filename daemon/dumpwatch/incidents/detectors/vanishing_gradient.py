@@ -1,0 +1,88 @@
+"""The gradient of a weight falls by orders of magnitude and stays there, and convergence does not explain it."""
+
+import math
+
+import numpy as np
+from msgspec import field
+
+from dumpwatch.incidents.detectors.detector import Detector, Factor, State, Steps, Switch
+from dumpwatch.incidents.detectors.frame import Frame, operation
+from dumpwatch.incidents.detectors.memory import Ledger, Streaks
+
+NOISE = 1e-5
+"""A gradient this far below the largest is rounding noise, like that of a bias which a normalisation cancels."""
+ADAPTATION = 0.2
+SATURATED = 1e-6
+
+
+class VanishingGradientLimits(Switch, frozen=True, kw_only=True):
+    factor: Factor = 1e5
+    patience: Steps = 5
+    history: Steps = 3
+
+
+class Memory(State):
+    streaks: Streaks = field(default_factory=Streaks)
+    sizes: Ledger = field(default_factory=Ledger)
+    """A moving geometric mean of each gradient's magnitude."""
+    loss: float = 0.0
+    """The same of the loss."""
+
+
+class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
+    state_type = Memory
+
+    def look(self, frame: Frame, state: Memory) -> None:
+        if not len(frame.gradients) or frame.ruined or frame.overflowed or frame.loss == 0:
+            return
+        ids, limits = frame.parts.weights, self.limits
+        (usual,) = state.sizes.lines(ids, 1)
+        now = frame.magnitudes[frame.gradients]
+        known = usual > 0
+        share = np.where(known, now / usual, math.nan)
+        # Convergence lowers the loss and all gradients together.
+        loss_share = abs(frame.loss) / state.loss if state.loss and frame.loss == frame.loss else 1.0
+        common = min(1.0, float(np.fmax.reduce(share, initial=loss_share)))
+        # The streak has the milder limit, so that one step less deep neither ends it nor shifts its onset.
+        low = share < common * limits.factor**-0.6
+        sound = (now > 0) & ~low
+        np.copyto(usual, np.where(known, usual * share**ADAPTATION, now), where=sound)
+        if frame.loss == frame.loss:
+            state.loss = state.loss * loss_share**ADAPTATION or abs(frame.loss)
+
+        due = state.streaks.advance(frame, ids, frame.gradients, low, sound, limits.patience, limits.history)
+        if due is None:
+            return
+        due &= usual >= NOISE * usual.max()
+        saturated = -1
+        if due.any() and not self.is_open(state):
+            due &= (share < common / limits.factor) & (frame.values >= 0)
+            saturated = _saturated(frame) if due.any() else -1
+            # Exact zeros in a lesser part of the model are a head or an expert that these batches do not use.
+            if saturated < 0 and 2 * low.sum() <= known.sum():
+                due &= now > 0
+        if self.begins(state, frame, due):
+            # Gradients flow backwards, so it began at the weight that the forward pass used last.
+            first = state.streaks.first(due, -np.where(frame.befores >= 0, frame.befores, frame.values))
+            place, onset = int(frame.values[first]), state.streaks.onset(first)
+            summary = (
+                f"The gradient of {frame.name(place)} fell from about {usual[first]:.2g} to {now[first]:.2g} "
+                f"in iteration {onset['iteration']} and has stayed low; {due.sum()} of {known.sum()} weights "
+                "have stopped learning."
+            )
+            reason = f"{frame.tensor(saturated).node} is saturated." if saturated >= 0 else None
+            evidence = frame.observe(int(frame.gradients[first]), place, saturated)
+            finding = frame.finding("vanishing_gradient", place, summary, reason=reason, evidence=evidence, **onset)
+            self.open(state, finding)
+
+
+def _saturated(frame: Frame) -> int:
+    """The last row of a sigmoid or tanh whose output touches a bound, where its slope is nothing; or -1."""
+    rows = frame.rows
+    highest = np.abs(frame.magnitudes[:-1] - 1) <= SATURATED
+    for place in np.flatnonzero(highest | (np.abs(rows["min"]) <= SATURATED))[::-1].tolist():
+        tensor = frame.tensor(place)
+        squashes = operation(tensor) == "sigmoid" or (operation(tensor) == "tanh" and highest[place])
+        if squashes and tensor.io == "output" and ".backward" not in tensor.node:
+            return int(place)
+    return -1
