@@ -83,7 +83,7 @@ _RANK: tuple[tuple[str, str, Callable[[RankStatus], Value]], ...] = (
     ),
 )
 
-_DESCRIBING = ("run", "id", "kind", "severity", "rank", "iteration", "node", "op_type", "cause", "source")
+_DESCRIBING = ("run", "id", "kind", "severity", "rank", "iteration", "node", "op_type", "cause", "source", "watchpoint")
 
 
 class Collector(BaseCollector):
@@ -149,3 +149,5 @@ def _incidents(runs: dict[str, list[Incident]]) -> Iterator[Metric]:
     yield _family("incident_info", text, _DESCRIBING, [(labels, 1) for _, labels in described])
     onsets = [((each.run, each.id), each.iteration) for each, _ in described]
     yield _family("incident_iteration", "The iteration in which such an incident began.", ["run", "id"], onsets)
+    ranks = [((each.run, each.id), each.rank) for each, _ in described]
+    yield _family("incident_rank", "The rank on which it began.", ["run", "id"], ranks)

@@ -103,6 +103,11 @@ class Interned(Generic[T]):
         return len(self.values)
 
 
+def renumber(ids: NDArray[Any], values: Iterable[T], target: Interned[T]) -> NDArray[np.int32]:
+    """Turn indices into `values` into the numbers that `target` gives the same values."""
+    return np.array([*map(target.id, values), 0], np.int32).take(ids, mode="clip")
+
+
 class Catalog:
     """The tensors and layouts of one run. Their numbers are stored, so they hold across restarts."""
 

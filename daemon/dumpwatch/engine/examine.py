@@ -81,9 +81,10 @@ class Examiner(Struct):
                 dict(zip(unmeasured.searchsorted(list(asks)).tolist(), asks.values(), strict=True)),
             )
             measured = self.measure(job)
-            layouts = np.array([*map(self.store.catalog.layouts.id, measured.layouts), 0], np.int32)
             table.put(rows, unmeasured, measured.rows)
-            rows["layout"][unmeasured] = layouts.take(measured.rows["layout"], mode="clip")
+            rows["layout"][unmeasured] = table.renumber(
+                measured.rows["layout"], measured.layouts, self.store.catalog.layouts
+            )
             if measured.problems or measured.answers:
                 places, owners = unmeasured.tolist(), ends.searchsorted(unmeasured, side="right").tolist()
                 for index, problem in measured.problems.items():

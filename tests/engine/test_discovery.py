@@ -1,0 +1,227 @@
+import os
+import random
+import shutil
+import time
+
+import numpy as np
+import pytest
+
+from drive import Live, checked, findings
+from dumpwatch.engine import backlog, scanner
+from kit import Dump, npy
+
+NAN = [1.0, float("nan")]
+
+
+@pytest.fixture
+def dump(tmp_path):
+    return Dump(tmp_path / "dump")
+
+
+@pytest.fixture
+def live(dump, tmp_path):
+    live = Live(dump.root, tmp_path / "state")
+    yield live
+    live.close()
+
+
+def step(dump, iteration, values=(1.0, 2.0), **where):
+    names = ("MatMul-op1", "Exp-op2", "fc.weight")
+    return [dump.write(iteration, name, [1.0] if name == names[0] else values, **where) for name in names]
+
+
+def cool(live):
+    """Let finished folders leave memory, which takes a moment of real time."""
+    live.settle()
+    time.sleep(0.06)
+    live.settle()
+
+
+def test_a_missing_folder_is_waited_for_and_never_healthy(dump, live):
+    assert "No such file" in live.poll().problem
+    assert live.status.verdict == "unchecked"
+    step(dump, 0)
+    assert (live.poll().checked.tensors, live.status.problem, live.status.verdict) == (3, None, "healthy")
+
+
+def test_a_half_written_file_is_examined_once_it_is_whole(dump, live):
+    path, data = dump.path(0, "Exp-op1"), npy(NAN * 50)
+    for length in (0, 40, 200):
+        path.write_bytes(data[:length])
+        status = live.poll()
+        assert (status.checked.tensors, status.backlog, status.unreadable, status.incidents) == (0, 1, (), ())
+    path.write_bytes(data)
+    assert (live.poll().checked.tensors, live.status.backlog, live.status.watchpoints[0].hits) == (1, 0, 1)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_file_that_stays_short_is_unreadable_until_it_becomes_whole(dump, live, restart):
+    step(dump, 0)
+    path, data = dump.path(0, "Log-op3"), npy(NAN * 50)
+    path.write_bytes(data[:200])
+    for iteration in range(1, 9):
+        step(dump, iteration)
+    live.poll()
+    assert [file.path for file in live.poll(1.1).unreadable] == [str(path.relative_to(dump.root))]
+    cool(live)
+    if restart:
+        live.restart()
+    assert (live.settle().verdict, live.status.unreadable_total) == ("unchecked", 1)
+    path.write_bytes(data)
+    status = live.settle()
+    assert (status.unreadable, status.unreadable_total, status.checked.tensors) == ((), 1, 28)
+    assert findings(status) == findings(checked(dump.root))
+
+
+def test_float16_of_its_declared_size_may_be_half_of_a_double_size_file(dump, live):
+    header = npy(np.zeros(64, np.float16))[:128]
+    payload = np.full(64, 1.00385, np.float32).tobytes()  # read as float16, every other value is NaN
+    assert np.isnan(np.frombuffer(payload, np.float16)).any()
+    path = dump.path(0, "Square-op1")
+    path.write_bytes(header + payload[:128])
+    assert live.poll().checked.tensors == live.poll(2).checked.tensors == 0
+    path.write_bytes(header + payload)
+    assert (live.poll().checked.tensors, live.status.watchpoints[0].hits) == (1, 0)
+
+
+@pytest.mark.parametrize("sign", ["mode", "later file", "settling"])
+def test_real_float16_is_whole_at_a_sign(dump, live, sign):
+    path = dump.write(0, "Cast-op1", np.ones(8, np.float16))
+    assert live.poll().checked.tensors == 0
+    if sign == "mode":
+        path.chmod(0o400)
+    if sign == "later file":
+        dump.write(0, "Add-op2", [1.0])
+    status = live.poll(5.1 if sign == "settling" else 0.1)
+    assert (status.backlog, status.unreadable, status.checked.tensors) == (0, (), 1 + (sign == "later file"))
+
+
+def test_a_restarted_job_is_a_new_execution_in_the_same_folders(dump, live):
+    for iteration in range(12):
+        step(dump, iteration, NAN if iteration >= 10 else [1.0])
+    cool(live)
+    dump.time += 30_000_000
+    for iteration in range(7):
+        step(dump, iteration)
+        status = live.poll(0.01)
+        assert (status.checked.tensors, status.ranks[0].execution) == (39 + 3 * iteration, 1)
+    assert [(each.iteration, each.state) for each in live.settle().incidents if each.pages] == [(10, "closed")]
+    assert findings(live.status) == findings(checked(dump.root))
+
+
+def test_numbers_that_evaluation_reuses_are_no_restart(dump):
+    for graph, iteration in [(0, 0), (0, 1), (0, 2), (1, 3), (1, 1), (0, 2), (0, 4), (0, 4), (1, 4), (0, 50)]:
+        step(dump, iteration, graph=graph)
+    status = checked(dump.root)
+    assert (status.ranks[0].execution, status.checked.iterations, status.checked.tensors) == (0, 9, 30)
+
+
+def test_a_loop_is_one_iteration(dump):
+    for _ in range(5):
+        dump.write(0, "Less-op0", [1.0])
+        dump.write(0, "Add-op1", [1.0], graph=1)
+    assert checked(dump.root).checked.iterations == 1
+
+
+def test_a_late_file_in_a_finished_folder_is_found_and_nothing_is_recounted(dump, live):
+    step(dump, 0)
+    step(dump, 1)
+    late = dump.path(2, "Log-op0")
+    for iteration in range(2, 12):
+        step(dump, iteration)
+    cool(live)
+    assert ("rank_0", "Net", "0", "2") not in live.engine.scanner.hot
+    late.write_bytes(npy(NAN))
+    assert findings(live.settle()) == findings(checked(dump.root))
+    assert live.status.incidents[0].node == "Log-op0"
+    for path in dump.root.rglob("*"):
+        os.chmod(path, 0o700)
+    assert live.settle().checked.tensors == 37
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_order_of_copying_does_not_change_the_findings(dump, live, tmp_path, seed):
+    source = Dump(tmp_path / "source")
+    for iteration in range(8):
+        for rank in range(2):
+            step(source, iteration, NAN if iteration >= 5 + rank else [1.0], rank=rank)
+    files = sorted(source.root.rglob("*.npy"))
+    random.Random(seed).shuffle(files)
+    for file in files:
+        target = dump.root / file.relative_to(source.root)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target)
+        live.poll()
+    assert findings(live.settle()) == findings(checked(source.root))
+
+
+def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path):
+    for iteration in range(10):
+        step(dump, iteration)
+    cool(live)
+    for moved in (dump.root, dump.root / "rank_0"):
+        moved.rename(tmp_path / "away")
+        live.settle()
+        (tmp_path / "away").rename(moved)
+        assert (live.settle().checked.tensors, live.status.verdict) == (30, "healthy")
+
+
+def test_a_folder_that_is_deleted_and_made_anew_is_read_again(dump, live):
+    for iteration in range(8):
+        step(dump, iteration)
+    cool(live)
+    shutil.rmtree(dump.root)
+    for iteration in range(8):
+        step(dump, iteration, NAN if iteration >= 6 else [1.0])
+    status = live.settle()
+    assert status.checked.tensors == 48
+    assert findings(status)["incidents"] == findings(checked(dump.root))["incidents"] != []
+
+
+def test_only_this_hosts_ranks_are_read_and_absent_ones_show(dump, tmp_path):
+    for rank in (0, 1, 2):
+        step(dump, 0, rank=rank)
+    status = checked(dump.root, {"run": [{"path": ".", "ranks": "1-3", "expected_ranks": 8}]})
+    assert ([each.rank for each in status.ranks], status.missing_ranks, status.verdict) == ([1, 2], (3,), "unchecked")
+
+
+def test_odd_entries_are_unreadable_and_the_rest_is_checked(dump, live):
+    step(dump, 0)
+    os.mkfifo(dump.path(0, "Pipe-op5"))
+    loop = dump.path(0, "Loop-op6")
+    loop.symlink_to(loop.name)
+    (dump.root / "rank_1").symlink_to("rank_1")
+    dump.write(0, os.fsdecode(b"Bad\xff-op7"), NAN)
+    status = live.settle()
+    assert (status.checked.tensors, status.unreadable_now) == (4, 3)
+    assert status.incidents[0].node == "Bad\\xff-op7"
+    assert findings(status) == findings(checked(dump.root))
+
+
+def test_a_backlog_too_large_to_hold_is_read_in_order_all_the_same(dump, live, monkeypatch):
+    for iteration in [*range(30), *range(20)]:
+        step(dump, iteration, NAN if iteration >= 25 else [1.0])
+    expected = findings(checked(dump.root))
+    monkeypatch.setattr(backlog, "MAX_HELD", 20)
+    assert findings(checked(dump.root)) == findings(live.settle()) == expected
+    assert expected["checked"].iterations == 50
+
+
+def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
+    for iteration in range(300):
+        dump.write(iteration, "Add-op1", [1.0])
+    cool(live)
+    live.restart()
+    cool(live)
+    assert len(live.engine.scanner.hot) <= 6 + scanner.RECENT
+    assert live.status.checked.tensors == 300
+
+
+def test_deleted_iterations_leave_the_database(dump, live):
+    for iteration in range(20):
+        step(dump, iteration)
+    cool(live)
+    for iteration in range(15):
+        shutil.rmtree(dump.root / "rank_0/Net/0" / str(iteration))
+    assert live.settle().checked.tensors == 60
+    assert len(live.engine.store.cursors()) == 3 + 5
