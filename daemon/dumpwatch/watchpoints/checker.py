@@ -16,14 +16,13 @@ from dumpwatch.table import Catalog, Rows
 from dumpwatch.watchpoints.columns import REASONS, Columns, Mask, Obstacles
 from dumpwatch.watchpoints.conditions import Rule
 from dumpwatch.watchpoints.definitions import Selection, Watchpoint
-from dumpwatch.watchpoints.evaluation import Outcome, evaluate, extend, overflowed
+from dumpwatch.watchpoints.evaluation import NOTHING, Outcome, evaluate, extend, overflowed
 from dumpwatch.watchpoints.selection import Indices, Selector
 
 Previous = dict[int, tuple[str, int, int]]
 """The path, part and sequence of a tensor's latest value by its id, and of the value before that by `~id`."""
 
 _NOTEWORTHY = table.NON_FINITE | table.INF_UNKNOWN | table.FINITENESS_UNKNOWN | table.OVERFLOW_RECORD
-_NOTHING = Ask()
 
 
 def _no_hits(limit: int) -> list[Hit]:
@@ -68,7 +67,7 @@ class Checker:
         self._catalog = catalog
         self._selector = Selector((watchpoint.selection for watchpoint in watchpoints), catalog)
         self._armed = [_Armed(watchpoint, self._selector) for watchpoint in watchpoints]
-        self._reading_elements = [a for a in self._armed if a.condition.needs_previous or a.rule.interval]
+        self._reading_elements = [a for a in self._armed if a.rule.reads_elements]
         # By tensor id. An ask only grows, so an answer's positions hold even if the graph changed in between.
         self._asked: dict[int, Ask] = {}
         self._ranks_seen: set[int] = set()
@@ -94,7 +93,7 @@ class Checker:
             if armed.watches_iteration(iteration):
                 wanted = compared if armed.condition.needs_previous else counted
                 wanted |= covered
-                self._extend_asks(rows["tensor"][covered].tolist(), armed.rule)
+                extend(self._asked, rows["tensor"][covered].tolist(), armed.rule)
 
         asks = {}
         indices = np.flatnonzero(tracked | counted)
@@ -103,18 +102,12 @@ class Checker:
             before = _advance(previous, tensor, (files[index], part, sequence)) if tracked[index] else None
             if not files[index]:
                 continue
-            ask = self._asked.get(tensor, _NOTHING)
+            ask = self._asked.get(tensor, NOTHING)
             if before and compared[index]:
                 asks[index] = structs.replace(ask, previous=before)
             elif counted[index]:
                 asks[index] = ask
         return asks
-
-    def _extend_asks(self, tensors: list[int], rule: Rule) -> None:
-        extended: dict[Ask, Ask] = {}
-        for tensor in tensors:
-            ask = self._asked.get(tensor, _NOTHING)
-            self._asked[tensor] = extended.get(ask) or extended.setdefault(ask, extend(ask, rule))
 
     def judge(
         self,
@@ -159,7 +152,7 @@ class Checker:
 
     def _asks_of(self, rows: Rows, answers: dict[int, Answer]) -> dict[int, Ask]:
         tensors = rows["tensor"].tolist() if answers else []
-        return {index: self._asked.get(tensors[index], _NOTHING) for index in answers}
+        return {index: self._asked.get(tensors[index], NOTHING) for index in answers}
 
     def _judge_overflow(self, armed: _Armed, iteration: int, piece: _Piece, earlier: Rows) -> Iterator[Verdict]:
         """A record may come before or after its operator's tensors. Each tensor hits once, when both are there."""

@@ -186,6 +186,11 @@ class Rule(Struct, frozen=True, kw_only=True):
         return dict(self.settings).get(name, DEFAULT_SETTINGS[name])
 
     @property
+    def reads_elements(self) -> bool:
+        """Whether a row of statistics is too little for it."""
+        return self.condition.needs_previous or self.interval is not None
+
+    @property
     def tolerance(self) -> tuple[float, float]:
         return self.setting("rtol"), self.setting("atol")
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -53,7 +54,7 @@ _Words = str | tuple[str, ...] | None
 _Numbers = int | str | tuple[int | str, ...] | None
 
 
-class _Table(settings.Section):
+class _Table(settings.Section, frozen=True, kw_only=True):
     """A `[[watchpoint]]` table without the condition and its parameters."""
 
     name: str
@@ -178,7 +179,7 @@ def _unknown_key(key: str, condition: Condition) -> str:
 def _check_number(key: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ConfigError(f"{key}: {value!r} is not a number; write one without quotes, such as 0.5 or 1e4")
-    if not abs(value) < 2**1024:
+    if not abs(value) <= sys.float_info.max:
         raise ConfigError(f"{key}: {value} is no limit; give a finite number, or leave the key out")
     if "percentage" in key and not 0 <= value <= 100:
         raise ConfigError(f"{key}: {value} is no percentage; give a number from 0 to 100")

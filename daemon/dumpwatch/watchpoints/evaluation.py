@@ -1,5 +1,7 @@
 """Applies a rule to whole columns. The daemon, `check` and `dbg_services` all decide here."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from msgspec import Struct, structs
 
@@ -9,6 +11,7 @@ from dumpwatch.table import Rows
 from dumpwatch.watchpoints.columns import NO_TASK, UNDECIDED, Columns, Floats, Mask, Obstacles
 from dumpwatch.watchpoints.conditions import Limit, Rule
 
+NOTHING = Ask()
 _OPERATORS = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
 
 
@@ -27,8 +30,15 @@ class Outcome(Struct, frozen=True):
     """Per limit of the rule; None if its statistic does not exist."""
 
 
-def extend(ask: Ask, rule: Rule) -> Ask:
-    """`ask` with the range or tolerance that `rule` needs. What it held before keeps its position."""
+def extend(asks: dict[int, Ask], keys: Iterable[int], rule: Rule) -> None:
+    """Add the range or tolerance that `rule` needs to these asks. What they held before keeps its position."""
+    extended: dict[Ask, Ask] = {}
+    for key in keys:
+        ask = asks.get(key, NOTHING)
+        asks[key] = extended.get(ask) or extended.setdefault(ask, _extended(ask, rule))
+
+
+def _extended(ask: Ask, rule: Rule) -> Ask:
     if rule.condition.family == "unchanged" and rule.tolerance not in ask.tolerances:
         return structs.replace(ask, tolerances=(*ask.tolerances, rule.tolerance))
     if (interval := rule.interval) and interval not in ask.ranges:

@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 _WILDCARD = re.compile(r"[*?\[]")
-_FLAT = str.maketrans("/. ", "___")
 
 
 def flatten(name: str) -> str:
     """A name of the graph as MindSpore 2.10 puts it in a file's name."""
-    return name.translate(_FLAT)
+    return name.replace("/", "_").replace(".", "_").replace(" ", "_")
 
 
 class Globs:
