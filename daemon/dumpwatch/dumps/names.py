@@ -15,7 +15,7 @@ MAX_MAPPING_BYTES = 256 << 20
 
 # A node's name may hold dots, so only the fields to its right tell where it ends. 2.10 adds a dtype after the format.
 _TENSOR = re.compile(
-    r"([^.]+)\.(.*)\.(\d{1,18})\.(\d{1,18})\.(\d{1,18})\.(input|output)\.(\d{1,9})\.([^.]+)(?:\.[^.]+)?\.npy",
+    r"([^.]+)\.(.*)\.(\d{1,18})\.(\d{1,18})\.(\d{0,18})\.(input|output)\.(\d{1,9})\.([^.]+)(?:\.[^.]+)?\.npy",
     re.DOTALL,
 )
 
@@ -26,7 +26,7 @@ class FileName(Struct, frozen=True, gc=False):
     task: int
     stream: int
     time: int
-    """Microseconds since the epoch."""
+    """Microseconds since the epoch; 0 where the name leaves it empty."""
     io: Direction
     slot: int
     format: str
@@ -38,7 +38,7 @@ def parse(file_name: str) -> FileName | None:
     if not match:
         return None
     op_type, node, task, stream, time, io, slot, layout = match.groups()
-    return FileName(op_type, node, int(task), int(stream), int(time), cast(Direction, io), int(slot), layout)
+    return FileName(op_type, node, int(task), int(stream), int(time or 0), cast(Direction, io), int(slot), layout)
 
 
 def read_mapping(folder: str) -> dict[str, str]:

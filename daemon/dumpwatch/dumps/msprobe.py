@@ -1,0 +1,134 @@
+"""One worker's folder of one msprobe step: `dump.json`, which is rewritten in place, and the tensor files."""
+
+import os
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpwatch import table
+from dumpwatch.dumps import msprobe_json, reported
+from dumpwatch.dumps.files import open_regular, problem
+from dumpwatch.dumps.jobs import Problem
+from dumpwatch.dumps.reading import MIX, no_records, stamp
+from dumpwatch.dumps.records import Records
+from dumpwatch.errors import IncompleteError, UnreadableError
+from dumpwatch.table import Catalog, Rows
+
+FILES = ("dump.json", "debug.json")
+"""Level `debug` writes the second in place of the first."""
+TENSORS = "dump_tensor_data"
+MAX_BYTES = 1 << 30
+
+
+class MsprobeReader:
+    def __init__(self, folder: str, catalog: Catalog) -> None:
+        self._file = FILES[0]
+        self._folder = folder
+        self._catalog = catalog
+        self._stamp: tuple[int, ...] | None = None
+        self._problem: Problem | None = None
+        self._generation = 0
+        self._returned = np.empty(0, np.uint64)
+        self._waiting: tuple[msprobe_json.Dump, NDArray[np.uint64]] | None = None
+        self._awaits_records = False
+
+    @property
+    def growing(self) -> tuple[str, ...]:
+        return self._file, TENSORS
+
+    def read(self, names: list[str], final: bool) -> Records:
+        self._file = next((name for name in FILES if name in names), FILES[0])
+        try:
+            self._load()
+        except FileNotFoundError:
+            self._problem, self._awaits_records = None, True
+        except (OSError, UnreadableError) as error:
+            self._problem = problem(error)
+        records = self._take(*self._waiting, final) if self._waiting else no_records()
+        fault = self._problem
+        if not fault and self._awaits_records and self._tensor_files():
+            fault = Problem("incomplete", f"no record lists the files in {TENSORS}: the step has not ended")
+        problems = {self._file: fault} if fault else {}
+        return Records(records.rows, records.files, records.identities, problems, self._generation)
+
+    def _load(self) -> None:
+        path = os.path.join(self._folder, self._file)
+        if stamp(path) == self._stamp:
+            return
+        self._stamp = None
+        with open_regular(path) as file:
+            before = stamp(file.fileno())
+            if before.size > MAX_BYTES:
+                raise UnreadableError(
+                    f"it is larger than {MAX_BYTES >> 30} GiB; dump fewer calls with msprobe's `list`"
+                )
+            text = file.read(before.size)
+            if stamp(file.fileno()) != before:
+                raise IncompleteError("it is being rewritten")
+        self._stamp = before
+        dump = msprobe_json.parse(text, self._catalog)
+        self._problem = None
+        self._awaits_records = dump.task == "tensor" and not len(dump.rows)
+        identities = _identify(dump)
+        generation = _mark(dump.rows[: dump.returned], self._catalog) or self._generation
+        if self._generation not in (0, generation):
+            self._returned = self._returned[:0]
+        self._generation = generation
+        self._waiting = dump, identities
+
+    def _take(self, dump: msprobe_json.Dump, identities: NDArray[np.uint64], final: bool) -> Records:
+        new = ~np.isin(identities, self._returned)
+        ready = new.copy()
+        ready[dump.returned :] &= final
+        paths = [""] * len(new)
+        measured = np.zeros(len(new), bool)
+        present = self._tensor_files() if any(dump.files) else set()
+        for index, name in enumerate(dump.files):
+            if type(name) is not str:
+                continue
+            if name in present:
+                paths[index] = os.path.join(self._folder, TENSORS, name)
+                measured[index] = True
+            elif "/" in name:
+                self._problem = Problem("unreadable", f"the data_name {name[:200]!r} leads out of {TENSORS}")
+            elif name.endswith((".pt", ".npy")):
+                ready[index] &= final  # it may be on its way; if it never comes, the statistics serve
+
+        rows = table.pick(dump.rows, ready)
+        rows["flags"][measured[ready]] &= table.REQUIRES_GRAD
+        self._returned = np.concatenate([self._returned, identities[ready]])
+        if np.array_equal(new, ready):
+            self._waiting = None
+        return Records(rows, [paths[index] for index in np.flatnonzero(ready).tolist()], identities[ready])
+
+    def _tensor_files(self) -> set[str]:
+        """Only what this listing holds is ever opened, and no link, so a `data_name` cannot leave the folder."""
+        try:
+            with os.scandir(os.path.join(self._folder, TENSORS)) as entries:
+                return {entry.name for entry in entries if not entry.is_symlink()}
+        except OSError:
+            return set()
+
+
+def _identify(dump: msprobe_json.Dump) -> NDArray[np.uint64]:
+    """By name and value, since positions shift and a restarted job may begin exactly as the last one did."""
+    values = np.zeros(len(dump.rows), np.uint64)
+    for name in reported.MOMENTS:
+        values = (values + dump.rows[name].view(np.uint64)) * MIX
+        values ^= values >> np.uint64(32)
+    values[dump.gradients] = 0  # old versions overwrite these as gradients accumulate; only a fault makes them new
+    values += dump.rows["flags"] & table.NON_FINITE
+    return values + dump.rows["tensor"].astype(np.uint64) * MIX
+
+
+def _mark(rows: Rows, catalog: Catalog) -> int:
+    """A checksum of the calls up to the first that shows real data, which masks, zeros and indices do not."""
+    telling = (rows["max"] % 1 > 0) | (rows["mean"] % 1 > 0) | (rows["flags"] & table.NON_FINITE != 0)
+    if not telling.any():
+        return 0
+    end = int(telling.argmax())
+    node = catalog.tensors[rows["tensor"][end]].node
+    while end < len(rows) and catalog.tensors[rows["tensor"][end]].node == node:
+        end += 1
+    return 1 + zlib.crc32(b"".join(rows[name][:end].tobytes() for name in (*reported.MOMENTS, "count", "flags")))
