@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from kit import SHARED, require
+from kit import SHARED, Dump, require
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -28,6 +28,11 @@ def samples(tmp_path_factory):
         return folders[name]
 
     return unpack
+
+
+@pytest.fixture
+def dump(tmp_path):
+    return Dump(tmp_path / "dump")
 
 
 @pytest.fixture(autouse=True)

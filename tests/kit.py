@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -38,6 +39,11 @@ def until(condition, seconds=60):
     return result
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def npy(values):
     """The bytes of a `.npy` file. Lists become float32."""
     buffer = io.BytesIO()
@@ -63,6 +69,16 @@ class Dump:
         path = self.path(iteration, node, **where)
         path.write_bytes(npy(values))
         return path
+
+    def step(self, iteration, bad=False, **where):
+        """Three tensors. In a bad step `Exp-op2` overflows and ruins the weight."""
+        values = {"MatMul-op1": 1.0, "Exp-op2": np.inf if bad else 2.0, "fc.weight": np.nan if bad else 3.0 + iteration}
+        return [self.write(iteration, name, [value, 1.0], **where) for name, value in values.items()]
+
+    def train(self, iterations, bad_from=None, **where):
+        for iteration in range(iterations):
+            self.step(iteration, bad_from is not None and iteration >= bad_from, **where)
+        return self
 
 
 def check(folder, *options):

@@ -94,7 +94,7 @@ class _File(Section):
     workers: Annotated[int, Meta(ge=1, le=256)] = 2
     settle_seconds: Seconds = 5
     run: tuple[Run, ...] = ()
-    watchpoint: list[dict[str, Any]] = []
+    watchpoint: tuple[dict[str, Any], ...] = ()
     ignore: tuple[incidents.Ignore, ...] = ()
     detectors: incidents.Settings = field(default_factory=incidents.Settings)
     pipeline: throughput.Settings = field(default_factory=throughput.Settings)
@@ -153,7 +153,7 @@ def parse(raw: dict[str, Any], base: Path, folders: Sequence[str] = ()) -> Confi
         workers=file.workers,
         settle_seconds=file.settle_seconds,
         runs=tuple(runs),
-        watchpoints=watchpoints.parse(file.watchpoint),
+        watchpoints=watchpoints.parse(list(file.watchpoint)),
         ignores=file.ignore,
         detectors=file.detectors,
         pipeline=file.pipeline,

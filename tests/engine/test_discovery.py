@@ -14,20 +14,10 @@ NAN = [1.0, float("nan")]
 
 
 @pytest.fixture
-def dump(tmp_path):
-    return Dump(tmp_path / "dump")
-
-
-@pytest.fixture
 def live(dump, tmp_path):
     live = Live(dump.root, tmp_path / "state")
     yield live
     live.close()
-
-
-def step(dump, iteration, values=(1.0, 2.0), **where):
-    names = ("MatMul-op1", "Exp-op2", "fc.weight")
-    return [dump.write(iteration, name, [1.0] if name == names[0] else values, **where) for name in names]
 
 
 def cool(live):
@@ -40,7 +30,7 @@ def cool(live):
 def test_a_missing_folder_is_waited_for_and_never_healthy(dump, live):
     assert "No such file" in live.poll().problem
     assert live.status.verdict == "unchecked"
-    step(dump, 0)
+    dump.step(0)
     assert (live.poll().checked.tensors, live.status.problem, live.status.verdict) == (3, None, "healthy")
 
 
@@ -56,11 +46,11 @@ def test_a_half_written_file_is_examined_once_it_is_whole(dump, live):
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_file_that_stays_short_is_unreadable_until_it_becomes_whole(dump, live, restart):
-    step(dump, 0)
+    dump.step(0)
     path, data = dump.path(0, "Log-op3"), npy(NAN * 50)
     path.write_bytes(data[:200])
     for iteration in range(1, 9):
-        step(dump, iteration)
+        dump.step(iteration)
     live.poll()
     assert [file.path for file in live.poll(1.1).unreadable] == [str(path.relative_to(dump.root))]
     cool(live)
@@ -98,11 +88,11 @@ def test_real_float16_is_whole_at_a_sign(dump, live, sign):
 
 def test_a_restarted_job_is_a_new_execution_in_the_same_folders(dump, live):
     for iteration in range(12):
-        step(dump, iteration, NAN if iteration >= 10 else [1.0])
+        dump.step(iteration, iteration >= 10)
     cool(live)
     dump.time += 30_000_000
     for iteration in range(7):
-        step(dump, iteration)
+        dump.step(iteration)
         status = live.poll(0.01)
         assert (status.checked.tensors, status.ranks[0].execution) == (39 + 3 * iteration, 1)
     assert [(each.iteration, each.state) for each in live.settle().incidents if each.pages] == [(10, "closed")]
@@ -111,7 +101,7 @@ def test_a_restarted_job_is_a_new_execution_in_the_same_folders(dump, live):
 
 def test_numbers_that_evaluation_reuses_are_no_restart(dump):
     for graph, iteration in [(0, 0), (0, 1), (0, 2), (1, 3), (1, 1), (0, 2), (0, 4), (0, 4), (1, 4), (0, 50)]:
-        step(dump, iteration, graph=graph)
+        dump.step(iteration, graph=graph)
     status = checked(dump.root)
     assert (status.ranks[0].execution, status.checked.iterations, status.checked.tensors) == (0, 9, 30)
 
@@ -124,11 +114,11 @@ def test_a_loop_is_one_iteration(dump):
 
 
 def test_a_late_file_in_a_finished_folder_is_found_and_nothing_is_recounted(dump, live):
-    step(dump, 0)
-    step(dump, 1)
+    dump.step(0)
+    dump.step(1)
     late = dump.path(2, "Log-op0")
     for iteration in range(2, 12):
-        step(dump, iteration)
+        dump.step(iteration)
     cool(live)
     assert ("rank_0", "Net", "0", "2") not in live.engine.scanner.hot
     late.write_bytes(npy(NAN))
@@ -144,7 +134,7 @@ def test_the_order_of_copying_does_not_change_the_findings(dump, live, tmp_path,
     source = Dump(tmp_path / "source")
     for iteration in range(8):
         for rank in range(2):
-            step(source, iteration, NAN if iteration >= 5 + rank else [1.0], rank=rank)
+            source.step(iteration, iteration >= 5 + rank, rank=rank)
     files = sorted(source.root.rglob("*.npy"))
     random.Random(seed).shuffle(files)
     for file in files:
@@ -157,7 +147,7 @@ def test_the_order_of_copying_does_not_change_the_findings(dump, live, tmp_path,
 
 def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path):
     for iteration in range(10):
-        step(dump, iteration)
+        dump.step(iteration)
     cool(live)
     for moved in (dump.root, dump.root / "rank_0"):
         moved.rename(tmp_path / "away")
@@ -168,11 +158,11 @@ def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path
 
 def test_a_folder_that_is_deleted_and_made_anew_is_read_again(dump, live):
     for iteration in range(8):
-        step(dump, iteration)
+        dump.step(iteration)
     cool(live)
     shutil.rmtree(dump.root)
     for iteration in range(8):
-        step(dump, iteration, NAN if iteration >= 6 else [1.0])
+        dump.step(iteration, iteration >= 6)
     status = live.settle()
     assert status.checked.tensors == 48
     assert findings(status)["incidents"] == findings(checked(dump.root))["incidents"] != []
@@ -180,13 +170,13 @@ def test_a_folder_that_is_deleted_and_made_anew_is_read_again(dump, live):
 
 def test_only_this_hosts_ranks_are_read_and_absent_ones_show(dump, tmp_path):
     for rank in (0, 1, 2):
-        step(dump, 0, rank=rank)
+        dump.step(0, rank=rank)
     status = checked(dump.root, {"run": [{"path": ".", "ranks": "1-3", "expected_ranks": 8}]})
     assert ([each.rank for each in status.ranks], status.missing_ranks, status.verdict) == ([1, 2], (3,), "unchecked")
 
 
 def test_odd_entries_are_unreadable_and_the_rest_is_checked(dump, live):
-    step(dump, 0)
+    dump.step(0)
     os.mkfifo(dump.path(0, "Pipe-op5"))
     loop = dump.path(0, "Loop-op6")
     loop.symlink_to(loop.name)
@@ -200,7 +190,7 @@ def test_odd_entries_are_unreadable_and_the_rest_is_checked(dump, live):
 
 def test_a_backlog_too_large_to_hold_is_read_in_order_all_the_same(dump, live, monkeypatch):
     for iteration in [*range(30), *range(20)]:
-        step(dump, iteration, NAN if iteration >= 25 else [1.0])
+        dump.step(iteration, iteration >= 25)
     expected = findings(checked(dump.root))
     monkeypatch.setattr(backlog, "MAX_HELD", 20)
     assert findings(checked(dump.root)) == findings(live.settle()) == expected
@@ -219,7 +209,7 @@ def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
 
 def test_deleted_iterations_leave_the_database(dump, live):
     for iteration in range(20):
-        step(dump, iteration)
+        dump.step(iteration)
     cool(live)
     for iteration in range(15):
         shutil.rmtree(dump.root / "rank_0/Net/0" / str(iteration))

@@ -97,8 +97,9 @@ def of_gaps(status: RunStatus) -> Iterator[str]:
 
 
 def of_incident(incident: Incident) -> Iterator[str]:
+    where = f"in iteration {incident.iteration} on rank {incident.rank}"
     closed = ", since closed" if incident.state == "closed" else ""
-    yield f"{badge(incident.severity)} {incident.kind} in iteration {incident.iteration} on rank {incident.rank}{closed}"
+    yield f"{badge(incident.severity)} {incident.kind} {where}{closed}"
     facts = [
         ("", incident.summary),
         ("origin", f"{incident.node} ({incident.op_type})"),

@@ -1,0 +1,67 @@
+"""A job that keeps writing while the daemon is abused. `benchmarks/faults.py` runs the same, for longer."""
+
+import random
+import signal
+import threading
+import time
+
+from kit import Daemon, check, until
+
+
+class Job(threading.Thread):
+    """Two ranks, which diverge in their last iterations once told to end."""
+
+    def __init__(self, dump, pause=0.01):
+        super().__init__(daemon=True)
+        self.dump, self.pause, self.ending = dump, pause, threading.Event()
+        self.start()
+
+    def run(self):
+        iteration, bad = 0, 0
+        while bad < 3:
+            bad += self.ending.is_set()
+            for rank in (1, 0):
+                self.dump.step(iteration, bad > 1 - rank, rank=rank)
+            iteration += 1
+            time.sleep(self.pause)
+
+    def end(self):
+        self.ending.set()
+        self.join()
+
+
+def gist(report):
+    incidents = [each for each in report["incidents"] if each["severity"] != "info"]
+    return (
+        report["checked"],
+        report["watchpoints"][0]["hits"],
+        sorted(file["path"] for file in report["unreadable"]),
+        [[each[key] for key in ("kind", "severity", "node", "rank", "iteration")] for each in incidents],
+    )
+
+
+def agrees_with_check(daemon, root, name=None):
+    expected = gist(check(root)[1])
+    try:
+        until(lambda: gist(daemon.run(name)) == expected)
+    finally:
+        assert gist(daemon.run(name)) == expected, (gist(daemon.run(name)), expected)
+
+
+def kill_at_random(dump, state, kills, seed):
+    """Returns the number of tensors."""
+    chance, job = random.Random(seed), Job(dump)
+    for left in range(kills, 0, -1):
+        if left == 2:
+            job.end()
+        daemon = Daemon(state, dump.root)
+        if chance.random() < 0.15:
+            time.sleep(chance.uniform(0, 1))  # in the middle of starting
+            daemon.__exit__()
+            continue
+        with daemon:
+            daemon.process.send_signal(chance.choice([signal.SIGUSR1, signal.SIGHUP]))
+            time.sleep(chance.uniform(0, 0.4))
+    with Daemon(state, dump.root) as daemon:
+        agrees_with_check(daemon, dump.root)
+        return daemon.run()["checked"]["tensors"]

@@ -1,0 +1,155 @@
+"""The whole process: start, signals, stop."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from kit import Daemon, Dump, dumpwatch, until
+
+LARGE = '[[watchpoint]]\nname = "large"\ncondition = "too_large"\nmax_gt = 100\n'
+
+
+def test_start_find_reload_snapshot_stop_and_start_again(dump, tmp_path):
+    state, file = tmp_path / "state", tmp_path / "c.toml"
+    file.write_text("")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0dumpwatch-{os.getpid()}")
+        systemd.settimeout(60)
+        environment = os.environ | {"NOTIFY_SOCKET": f"@dumpwatch-{os.getpid()}", "WATCHDOG_USEC": "4000000"}
+
+        def hear(word):
+            while word not in systemd.recv(4096).decode().split("\n"):
+                pass
+
+        with Daemon(state, dump.root, "--config", file, env=environment) as daemon:
+            hear("READY=1")
+            hear("WATCHDOG=1")
+            assert [daemon.client.head(daemon.url + path).status_code for path in ("/-/healthy", "/-/ready")] == [
+                200
+            ] * 2
+            dump.train(4, bad_from=2)
+            daemon.checked(12)
+            daemon.logged("CRITICAL dump: incident 1 .* Exp-op2, iteration 2")
+            assert daemon.metric("dumpwatch_incidents_open", run="dump", kind="non_finite", severity="critical") == 1
+            assert daemon.metric("dumpwatch_watchpoint_hits_total", rank="0", watchpoint="non_finite") == 4
+
+            file.write_text("workrs = 1")
+            daemon.process.send_signal(signal.SIGHUP)
+            hear("RELOADING=1")
+            hear("READY=1")
+            daemon.logged("not reloaded.*did you mean 'workers'")
+            assert daemon.metric("dumpwatch_config_last_reload_successful") == 0
+            file.write_text(LARGE)
+            daemon.process.send_signal(signal.SIGHUP)
+            until(lambda: len(daemon.run()["watchpoints"]) == 2)
+            dump.write(3, "Add-op9", [1e3])
+            until(lambda: daemon.metric("dumpwatch_watchpoint_hits_total", watchpoint="large") == 1)
+
+            daemon.process.send_signal(signal.SIGUSR1)
+            until(lambda: daemon.metric("dumpwatch_snapshots_total", trigger="signal") == 1)
+            before = daemon.run()
+            daemon.process.terminate()
+            hear("STOPPING=1")
+            assert daemon.process.wait(10) == 0
+
+    assert {path.stat().st_mode & 0o077 for path in (state, *state.rglob("*"))} == {0}
+    dump.step(4, bad=True)
+    with Daemon(state, dump.root, "--config", file) as daemon:
+        daemon.checked(before["checked"]["tensors"] + 3)
+        assert [(each["id"], each["node"]) for each in daemon.incidents() if each["kind"] == "non_finite"] == [
+            (1, "Exp-op2")
+        ]
+
+
+def test_signals_during_start_up_do_not_kill(dump, tmp_path):
+    daemon = Daemon(tmp_path / "state", dump.train(1).root)
+    status = Path(f"/proc/{daemon.process.pid}/status")
+    until(lambda: int(status.read_text().partition("SigCgt:")[2].split()[0], 16) >> signal.SIGTERM - 1 & 1)
+    daemon.process.send_signal(signal.SIGUSR1)
+    daemon.process.send_signal(signal.SIGHUP)
+    with daemon:
+        daemon.logged("reloaded the configuration")
+        until(lambda: daemon.metric("dumpwatch_snapshots_total", trigger="signal") == 1)
+
+
+def test_what_cannot_start_says_so_in_one_line(dump, tmp_path):
+    (tmp_path / "file").touch()
+    with Daemon(tmp_path / "state", dump.root) as daemon:
+        free = ("--web.listen-address", "127.0.0.1:0")
+        other = ("--state-dir", tmp_path / "other")
+        for arguments, message in [
+            ((dump.root, "--state-dir", daemon.state, *free), "another dumpwatch already uses"),
+            ((dump.root, *other, "--web.listen-address", daemon.url.removeprefix("http://")), "already in use"),
+            ((dump.root, *other, "--web.listen-address", "19470"), "write HOST:PORT"),
+            ((dump.root, "--state-dir", tmp_path / "file/state", *free), "cannot keep state"),
+            ((tmp_path / "file", *other, *free), "is a file"),
+            ((*other, *free), "nothing to watch"),
+        ]:
+            done = dumpwatch("run", *arguments)
+            assert (done.returncode, done.stderr.count("\n"), message in done.stderr) == (2, 1, True), done.stderr
+
+
+def test_a_glob_picks_up_new_jobs(tmp_path):
+    Dump(tmp_path / "jobs/a/dump").train(1)
+    with Daemon(tmp_path / "state", tmp_path / "jobs/*/dump") as daemon:
+        Dump(tmp_path / "jobs/b/dump").train(2, bad_from=1)
+        assert until(daemon.incidents)[0]["run"] == "b/dump"
+        daemon.checked(3, "a/dump")
+
+
+def test_a_path_too_high_says_where_the_run_is(tmp_path):
+    Dump(tmp_path / "jobs/a").train(1)
+    with Daemon(tmp_path / "state", tmp_path / "jobs") as daemon:
+        daemon.logged(f"point dumpwatch at {tmp_path}/jobs/a")
+        assert daemon.metric("dumpwatch_run_healthy") == 0
+
+
+def action(tmp_path, script, seconds=30):
+    file = tmp_path / "action.toml"
+    file.write_text(f"[action]\ncommand = {json.dumps([sys.executable, '-c', script])}\ntimeout_seconds = {seconds}")
+    return "--config", file
+
+
+def test_an_action_fires_once_and_only_for_the_job_that_runs_now(dump, tmp_path):
+    heard = tmp_path / "heard"
+    heard.touch()
+    options = (tmp_path / "state", dump.root, *action(tmp_path, f"open({str(heard)!r}, 'a').write(input() + '\\n')"))
+
+    def restart_job():
+        dump.time += 60_000_000
+
+    dump.train(3, bad_from=1)  # there before the daemon
+    with Daemon(*options) as daemon:
+        daemon.checked(9)
+        dump.step(3, bad=True)
+        daemon.checked(12)
+    restart_job()
+    dump.train(4, bad_from=2)  # an earlier execution by the time that the daemon sees it
+    restart_job()
+    dump.train(3)
+    with Daemon(*options) as daemon:
+        daemon.checked(33)
+        dump.write(3, "$(reboot);-op1", [float("inf")], op_type="Exp")
+        dump.write(3, "fc.weight", [float("nan")] * 2)
+        until(heard.read_text)
+    with Daemon(*options) as daemon:
+        dump.step(4, bad=True)
+        daemon.checked(38)
+        assert (daemon.metric("dumpwatch_actions_total"), len(daemon.incidents())) == (0, 3)
+    assert [json.loads(line)["node"] for line in heard.read_text().splitlines()] == ["$(reboot);-op1"]
+
+
+@pytest.mark.parametrize(
+    ("script", "message"), [("import time; time.sleep(99)", "was killed"), ("exit(7)", "status 7")]
+)
+def test_an_action_that_fails_is_counted(dump, tmp_path, script, message):
+    with Daemon(tmp_path / "state", dump.root, *action(tmp_path, script, 3)) as daemon:
+        daemon.logged("waiting for the job")
+        dump.train(1, bad_from=0)
+        daemon.logged(message)
+        assert daemon.metric("dumpwatch_action_errors_total") == 1
