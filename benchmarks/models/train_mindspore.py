@@ -65,6 +65,8 @@ class Net(nn.Cell):
         regression = run.kind in plan.REGRESSIONS
         self.head = nn.Dense(WIDTH, 1 if regression else CLASSES)
         self.loss = nn.MSELoss() if regression else nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
+        if run.fault == "rate_burst":
+            self.loss = nn.CrossEntropyLoss()  # the fused loss turns a large finite error into infinity
 
     def construct(self, x, side, y):
         x = self.rectifier(self.neck(self.body(x).astype(ms.float32)))

@@ -67,13 +67,15 @@ class Parts:
         self.flowing = np.flatnonzero((roles != Role.UNKNOWN) & (roles != Role.OPTIMIZER_STATE))
         """Batch, weights, activations, loss and gradients."""
         self.backward = roles[self.flowing] == Role.GRADIENT
+        self.stored = roles[self.flowing] == Role.WEIGHT
         self.has_backward = bool(self.backward.any())
         weights = sorted(graph.weights(), key=lambda weight: weight.value)
         fields = [(weight.value, weight.before, weight.gradient, weight.rate, weight.update) for weight in weights]
         numbers = [[-1 if number is None else number for number in five] for five in fields]
         self.table: Ids = np.array(numbers, np.intp).reshape(-1, 5).T.copy()
         self.weights: Ids = self.table[0]
-        self.trained: Mask = (self.table[2] >= 0) | (self.table[4] >= 0)
+        self.gradients: Ids = self.table[2]
+        self.trained: Mask = (self.gradients >= 0) | (self.table[4] >= 0)
         self.loss = graph.loss()
 
 

@@ -81,7 +81,7 @@ class Streaks(Struct):
         length[right] = 0
         return (length >= allowed) & (sound >= history)  # type: ignore[no-any-return]
 
-    def backdate(self, which: int, iteration: int) -> None:
+    def backdate(self, which: Mask, iteration: int) -> None:
         self.ledger.lines(self.ledger.ids, 5)[3, which] = iteration
 
     def first(self, due: Mask, order: NDArray[Any]) -> int:

@@ -55,6 +55,7 @@ class Signal(Struct):
 
 class Memory(State):
     loss: Signal = field(default_factory=Signal)
+    loss_tensor: int | None = None
     gradients: Signal = field(default_factory=Signal)
     weights: Signal = field(default_factory=Signal)
     sizes: Ledger = field(default_factory=Ledger)
@@ -70,6 +71,8 @@ class Spike(Detector[SpikeLimits, Memory]):
     def look(self, frame: Frame, state: Memory) -> None:
         if not len(frame.flowing):
             return
+        if state.loss_tensor != frame.parts.loss:  # the graph has learnt better, perhaps of a loss scale
+            state.loss_tensor, state.loss = frame.parts.loss, Signal()
         limits, spiking = self.limits, self.is_open(state)
         signals = (
             ("loss", state.loss, abs(frame.loss), limits.loss_factor),
@@ -78,9 +81,7 @@ class Spike(Detector[SpikeLimits, Memory]):
         )
         shown = [signal for signal in signals if math.isfinite(signal[2])]
         rises = [
-            f"the {name} rose to {value:.3g}, {rise:,.0f} times its recent median"
-            if rise < 1e6
-            else f"the {name} rose to {value:.3g}, {rise:.2g} times its recent median"
+            f"the {name} rose to {value:.3g}, {_times(rise)} its recent median"
             for name, signal, value, factor in shown
             if (rise := signal.rise(value, factor, limits.history, spiking))
         ]
@@ -102,13 +103,13 @@ class Spike(Detector[SpikeLimits, Memory]):
             story += tuple(_sentence(f"in iteration {frame.step.iteration}, {rise}") for rise in rises)
             self.open(state, replace(origin, summary=summary, story=story, last_iteration=frame.step.iteration))
             state.lead, state.calm = None, 0
-        elif len(state.loss.past) + len(state.weights.past) < limits.history or not (growth >= LEAP).any():
-            state.lead = None
         elif state.loss.raised and abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak):
-            state.lead = state.lead or _origin(frame, growth)
-        else:
+            state.lead = state.lead or _origin(frame, growth) or _unexplained(frame)
+        elif (growth[frame.parts.stored] >= LEAP).any():
             # An update shows in the weights of one step, and in the loss of the next.
             state.lead = _origin(frame, growth, weights_only=True)
+        else:
+            state.lead = None
 
 
 def _growth(frame: Frame, state: Memory) -> Floats:
@@ -122,32 +123,34 @@ def _growth(frame: Frame, state: Memory) -> Floats:
 
 
 def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Incident | None:
-    """The first tensor of the step that leapt. The summary is a clause."""
+    """The first tensor that leapt. The summary is a clause."""
     leapt = np.zeros(len(frame.rows) + 1)
     leapt[frame.flowing] = np.where(growth >= LEAP, growth, 0)
     # A weight that starts at zero grows many times over in healthy training, until it is as large as the others.
     sizes = frame.magnitudes[frame.values]
     if (sizes > 0).any():
-        small = ~(sizes >= np.median(sizes[sizes > 0]))
-        leapt[frame.values[small]] = leapt[frame.befores[small]] = 0
-    if weights_only:
-        if not leapt[frame.values].any():
-            return None
-        place = int(frame.values[leapt[frame.values].argmax()])
-    elif leapt.any():
-        place = int(leapt.nonzero()[0][0])
+        leapt[frame.values[~(sizes >= np.median(sizes[sizes > 0]))]] = 0
+    places = np.flatnonzero(leapt)
+    batch = places[frame.graph.roles()[frame.rows["tensor"][places]] == Role.BATCH].tolist()
+    weights = leapt[frame.values] > 0
+    if not (weights_only or frame.graph.recorded):
+        weights &= frame.magnitudes[frame.befores] > sizes / 2  # or else this step's update did it, as a consequence
+
+    # The batch and the weights were there before any operator ran, wherever the dump puts their rows.
+    reason = None
+    if batch and not weights_only:
+        place = next((place for place in batch if frame.tensor(place).op_type == "Parameter"), batch[0])
+        reason = "The large values arrived in the batch; look at its scaling."
+    elif weights.any():
+        place = int(frame.values[np.where(weights, leapt[frame.values], 0).argmax()])
+        reason = "The weights changed by too much; look at the learning rate and at the gradients of that update."
+    elif len(places) and not weights_only:
+        place = int(places[0])
     else:
         return None
     size, times = frame.magnitudes[place], leapt[place]
+    clause = f"it began at {frame.name(place)}, which reached {size:.3g}, {_times(times)} its usual size"
     evidence = frame.observe(*dict.fromkeys([*frame.operator(place), frame.loss_row]))
-    weight = np.flatnonzero((frame.values >= 0) & ((frame.values == place) | (frame.befores == place)))
-    reason = None
-    if len(weight):
-        place = int(frame.values[weight[0]])
-        reason = "An update changed the weights by too much; look at the learning rate and the gradients before it."
-    elif frame.graph.roles()[frame.rows["tensor"][place]] == Role.BATCH:
-        reason = "The large values arrived in the batch; look at its scaling."
-    clause = f"it began at {frame.name(place)}, which reached {size:.3g}, {times:.3g} times its usual size"
     return frame.finding("spike", place, clause, reason=reason, evidence=evidence)
 
 
@@ -160,3 +163,7 @@ def _unexplained(frame: Frame) -> Incident:
 
 def _sentence(clause: str) -> str:
     return f"{clause[0].upper()}{clause[1:]}."
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f} times" if ratio < 1e6 else f"{ratio:.2g} times"

@@ -70,10 +70,9 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
         due = state.streaks.advance(frame, ids, frame.values, wrong | going_on, moved, self.limits.patience)
         if due is None:
             return
-        for begun in np.flatnonzero(wrong & ~going_on).tolist():
+        if frame.graph.recorded:
             # msprobe records a weight as the forward pass read it, so the update that failed is the last step's.
-            if compared[begun] and frame.tensor(frame.values[begun]).io == "input":
-                state.streaks.backdate(begun, previous)
+            state.streaks.backdate(wrong & ~going_on, previous)
         due &= (lost >= min(LOST_UPDATES, self.limits.patience)) & (shown | self.is_open(state))
         if self.begins(state, frame, due):
             self.open(state, _finding(frame, state, due))

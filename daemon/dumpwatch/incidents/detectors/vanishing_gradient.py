@@ -24,7 +24,7 @@ class VanishingGradientLimits(Switch, frozen=True, kw_only=True):
 class Memory(State):
     streaks: Streaks = field(default_factory=Streaks)
     sizes: Ledger = field(default_factory=Ledger)
-    """A moving geometric mean of each gradient's magnitude."""
+    """A moving geometric mean of each gradient's magnitude, and the tensor it is taken from."""
     loss: float = 0.0
     """The same of the loss."""
 
@@ -36,8 +36,14 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
         if not len(frame.gradients) or frame.ruined or frame.overflowed or frame.loss == 0:
             return
         ids, limits = frame.parts.weights, self.limits
-        (usual,) = state.sizes.lines(ids, 1)
+        usual, source = state.sizes.lines(ids, 2)
         now = frame.magnitudes[frame.gradients]
+        # The graph may find a better tensor for a gradient, such as one without the loss scale.
+        usual[source != frame.parts.gradients] = 0
+        source[:] = frame.parts.gradients
+        if not self.is_open(state):
+            # A long fall that never became deep enough is the new normal.
+            usual[(state.streaks.lengths(ids) > 4 * limits.patience) & (now > 0)] = 0
         known = usual > 0
         share = np.where(known, now / usual, math.nan)
         # Convergence lowers the loss and all gradients together.
