@@ -98,6 +98,22 @@ def test_long_names_are_found_through_the_mapping(dump):
     assert engine(dump.root).read_tensors(info(scope))[0].to_numpy().tolist() == [4]
 
 
+def test_an_ascend_operator_file_gives_each_of_its_tensors(dump):
+    def described(field, size_field):  # protobuf: type float32, format ND, shape [2], 8 bytes
+        return bytes([field << 3 | 2, 11, 1 << 3, 1, 2 << 3, 2, 3 << 3 | 2, 3, 1 << 3 | 2, 1, 2, size_field << 3, 8])
+
+    header = described(4, 5) + described(3, 6) + described(3, 6)
+    content = len(header).to_bytes(8, "little") + header + np.array([1, 2, 3, 4, 5, math.inf], np.float32).tobytes()
+    folder = dump.path(0, "a").parent
+    (folder / "Split.Default_net_Split-op1.7.1.1700000000000000").write_bytes(content)
+    (folder / "Add.Add-op2.8.1.1700000000000001").write_bytes(content[:10])
+    services = engine(dump.root, is_sync_mode=False)
+    services.add_watchpoint(1, 13, nodes("Default/net/Split-op1", "Default/Add-op2"), [])
+    assert [(hit.slot, hit.error_code) for hit in services.check_watchpoints(0, True)] == [(1, 0), (0, 32)]
+    read = services.read_tensors([TensorInfo("Default/net/Split-op1", 0, 0, 0, 0, out) for out in (False, True)])
+    assert [data.to_numpy().tolist() for data in read] == [[1, 2], [3, 4]]
+
+
 def test_tensors_come_as_arrays(dump):
     values = {"big": np.arange(6, dtype=">i2").reshape(2, 3).T, "scalar": np.array(True), "empty": np.ones((0, 3))}
     values |= {f"large{number}": np.full(300_000, number, np.float32) for number in range(2)}

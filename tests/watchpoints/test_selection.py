@@ -1,6 +1,9 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dumpwatch.graph import Role
+from dumpwatch.watchpoints.patterns import Name, Patterns, flatten
 from watchpoint_kit import Bench
 
 CONV = "Default/net/conv1-Conv2d/Conv2D-op0"
@@ -137,3 +140,13 @@ def test_the_explanation_needs_no_new_rows_after_a_restart():
     bench = Bench(EVERYTHING | {"nodes": "fc1.wieght"})
     bench.row("fc1.weight")
     assert "nearest names are 'fc1.weight'" in bench.explain()
+
+
+WORDS = st.text("aB1/._- ", min_size=1, max_size=8)
+
+
+@given(WORDS, st.booleans(), st.data())
+def test_a_name_with_any_stretch_made_a_wildcard_matches_its_flattened_file(full_name, in_graph, data):
+    start, stop = sorted(data.draw(st.integers(0, len(full_name))) for _ in range(2))
+    patterns = Patterns((f"{full_name[:start]}*{full_name[stop:]}",))
+    assert patterns.matching([Name.of(flatten(full_name), "A", full_name if in_graph else None)]) == [True]

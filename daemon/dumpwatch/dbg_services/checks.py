@@ -11,11 +11,10 @@ from msgspec import Struct, structs
 from dumpwatch.dbg_services.measuring import Measuring
 from dumpwatch.dbg_services.tree import Entry, Folder, NodeNames, Tree
 from dumpwatch.dbg_services.values import INITIAL, Parameter, WatchpointHit, check_items, check_number, check_type
-from dumpwatch.dumps.jobs import Ask
 from dumpwatch.watchpoints import columns as obstacle
 from dumpwatch.watchpoints import conditions
 from dumpwatch.watchpoints.columns import Columns, Mask
-from dumpwatch.watchpoints.evaluation import NOTHING, Outcome, evaluate, extend
+from dumpwatch.watchpoints.evaluation import Needs, Outcome, evaluate
 
 # The original's error codes. Its 8, for a tensor past the memory limit, never arises: tensors are streamed.
 HAS_NAN, HAS_INF, NO_PREVIOUS, NO_HISTORY, NO_VALUE = 1, 2, 4, 16, 32
@@ -105,7 +104,8 @@ class Check:
         self._is_sync_mode = is_sync_mode
         self._error_on_no_value = error_on_no_value
         self._entries: list[Entry] = []
-        self._asks: dict[int, Ask] = {}
+        self._needs = Needs()
+        self._previous: dict[int, tuple[str, int]] = {}
 
     def run(self, watchpoints: list[Watchpoint], measuring: Measuring) -> list[WatchpointHit]:
         active = [point for point in watchpoints if point.condition.at_start == (self._iteration == INITIAL)]
@@ -116,8 +116,13 @@ class Check:
                 for cover in self._cover(rank, graph, [point for point in in_rank if point.scopes(rank, graph)]):
                     covers[cover.watchpoint].append(cover)
 
-        measured = measuring.run(self._entries, self._asks)
-        columns = Columns(measured.rows, self._asks, measured.answers)
+        asks = self._needs.asks(np.arange(len(self._entries)))
+        for row, previous in self._previous.items():
+            asks[row] = structs.replace(asks[row], previous=previous)
+        measured = measuring.run(
+            self._entries, {row: ask for row, ask in enumerate(asks) if ask.ranges or ask.previous}
+        )
+        columns = Columns(measured.rows, asks, measured.answers)
         no_value = ~(columns["count"] > 0)
         no_value[list(measured.problems)] = True
         hits: list[WatchpointHit] = []
@@ -152,7 +157,7 @@ class Check:
         ]
         for cover in covers:
             if cover.watchpoint.rule.reads_elements:
-                extend(self._asks, cover.rows, cover.watchpoint.rule)
+                self._needs.add(np.array(cover.rows), cover.watchpoint.rule)
         self._find_previous([cover for cover in covers if cover.watchpoint.condition.needs_previous])
         self._find_overflows([cover for cover in covers if cover.watchpoint.condition.family == "overflow"], folder)
         yield from covers
@@ -171,7 +176,7 @@ class Check:
             earlier = self._tree.folder(rank, graph, history[position - 1]).newest(lambda node, _: node in nodes)
             for row, entry in entries.items():
                 if before := earlier.get((entry.node, entry.io, entry.slot)):
-                    self._asks[row] = structs.replace(self._asks.get(row, NOTHING), previous=(before.path, before.part))
+                    self._previous[row] = before.path, before.part
 
     def _find_overflows(self, covers: list[_Cover], folder: Folder) -> None:
         if covers and not self._is_sync_mode:

@@ -9,7 +9,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from dumpwatch.dbg_services.values import INITIAL, UINT32_MAX
-from dumpwatch.dumps import names
+from dumpwatch.dumps import ascend, names
 from dumpwatch.dumps.files import open_regular
 from dumpwatch.errors import UnreadableError
 from dumpwatch.watchpoints.patterns import flatten
@@ -75,20 +75,14 @@ class Folder:
     def _files(self) -> list[Entry]:
         """An Ascend operator file, which holds several tensors, has no direction yet."""
         mapping = names.read_mapping(self._prefix) if names.MAPPING in self.names else {}
-        found, others = [], []
+        found = []
         for name in self.names:
             original = mapping.get(name, name)
             if f := names.parse(original):
                 has_dtype = not original.endswith(f"{f.slot}.{f.format}.npy")
                 found.append(Entry(f.node, has_dtype, f.io, f.slot, f.time, f.task, f.stream, self._prefix + name))
-            elif original[-1:].isdecimal() and not _OVERFLOW_RECORD.match(original):
-                others.append((name, original))
-        if others:
-            from dumpwatch.dumps import ascend  # protobuf is slow to load
-
-            for name, original in others:
-                if o := ascend.parse_name(original):
-                    found.append(Entry(o.node, True, "", 0, o.time, o.task, o.stream, self._prefix + name))
+            elif not _OVERFLOW_RECORD.match(original) and (o := ascend.parse_name(original)):
+                found.append(Entry(o.node, True, "", 0, o.time, o.task, o.stream, self._prefix + name))
         return found
 
     def newest(self, wanted: Callable[[str, bool], object]) -> dict[tuple[str, str, int], Entry]:
@@ -106,8 +100,6 @@ class Folder:
 
 
 def _parts(file: Entry) -> Iterator[Entry]:
-    from dumpwatch.dumps import ascend
-
     try:
         parts = list(enumerate(ascend.parts(file.path)))
     except (OSError, UnreadableError):  # stand-ins that fail in the same way when they are read

@@ -16,7 +16,7 @@ from dumpwatch.table import Catalog, Rows
 from dumpwatch.watchpoints.columns import REASONS, Columns, Mask, Obstacles
 from dumpwatch.watchpoints.conditions import Rule
 from dumpwatch.watchpoints.definitions import Selection, Watchpoint
-from dumpwatch.watchpoints.evaluation import NOTHING, Outcome, evaluate, extend, overflowed
+from dumpwatch.watchpoints.evaluation import Needs, Outcome, evaluate, overflowed
 from dumpwatch.watchpoints.selection import Indices, Selector
 
 Previous = dict[int, tuple[str, int, int]]
@@ -68,8 +68,7 @@ class Checker:
         self._selector = Selector((watchpoint.selection for watchpoint in watchpoints), catalog)
         self._armed = [_Armed(watchpoint, self._selector) for watchpoint in watchpoints]
         self._reading_elements = [a for a in self._armed if a.rule.reads_elements]
-        # By tensor id. An ask only grows, so an answer's positions hold even if the graph changed in between.
-        self._asked: dict[int, Ask] = {}
+        self._needs = Needs()
         self._ranks_seen: set[int] = set()
         self._explanations: dict[str, tuple[object, str]] = {}
 
@@ -93,19 +92,17 @@ class Checker:
             if armed.watches_iteration(iteration):
                 wanted = compared if armed.condition.needs_previous else counted
                 wanted |= covered
-                extend(self._asked, rows["tensor"][covered].tolist(), armed.rule)
+                self._needs.add(piece.tensors[covered], armed.rule)
 
         asks = {}
         indices = np.flatnonzero(tracked | counted)
-        columns = (indices, rows["tensor"][indices], rows["part"][indices], rows["sequence"][indices])
-        for index, tensor, part, sequence in zip(*(column.tolist() for column in columns), strict=True):
+        tensors = piece.tensors[indices]
+        columns = [column.tolist() for column in (indices, tensors, rows["part"][indices], rows["sequence"][indices])]
+        for index, tensor, part, sequence, ask in zip(*columns, self._needs.asks(tensors), strict=True):
             before = _advance(previous, tensor, (files[index], part, sequence)) if tracked[index] else None
-            if not files[index]:
-                continue
-            ask = self._asked.get(tensor, NOTHING)
-            if before and compared[index]:
+            if files[index] and before and compared[index]:
                 asks[index] = structs.replace(ask, previous=before)
-            elif counted[index]:
+            elif files[index] and counted[index]:
                 asks[index] = ask
         return asks
 
@@ -131,7 +128,9 @@ class Checker:
         verdicts = []
         for armed in self._armed:
             condition = armed.condition
-            if not (armed.watches_rank(rank) and armed.watches_iteration(iteration)) or condition.at_start > first:
+            if not (armed.watches_rank(rank) and armed.watches_iteration(iteration)) or (
+                condition.at_start and not first
+            ):
                 continue
             armed.applied = True
             if all_finite and armed.covers is None and condition.family == "finiteness":
@@ -142,17 +141,13 @@ class Checker:
             if condition.family == "overflow":
                 verdicts.extend(self._judge_overflow(armed, iteration, piece, earlier()))
             elif (covered := piece.covered(armed)).any():
-                columns = columns or Columns(rows, self._asks_of(rows, answers), answers)
+                columns = columns or Columns(rows, self._needs.asks(piece.tensors) if answers else [], answers)
                 outcome = evaluate(armed.rule, columns)
                 describe = partial(_crossing, armed.rule, columns, outcome)
                 hits = np.flatnonzero(outcome.hit & covered)
                 build = partial(self._hits, armed.name, rank, iteration, rows, hits, describe)
                 verdicts.append(_verdict(armed.name, outcome.obstacles[covered], len(hits), build))
         return verdicts
-
-    def _asks_of(self, rows: Rows, answers: dict[int, Answer]) -> dict[int, Ask]:
-        tensors = rows["tensor"].tolist() if answers else []
-        return {index: self._asked.get(tensors[index], NOTHING) for index in answers}
 
     def _judge_overflow(self, armed: _Armed, iteration: int, piece: _Piece, earlier: Rows) -> Iterator[Verdict]:
         """A record may come before or after its operator's tensors. Each tensor hits once, when both are there."""
@@ -229,6 +224,7 @@ class _Piece:
 
     def __init__(self, selector: Selector, rank: int, rows: Rows, graph: Graph) -> None:
         self.rank, self.rows, self.graph = rank, rows, graph
+        self.tensors = np.ascontiguousarray(rows["tensor"])
         self._selector = selector
         self._is_tensor: Mask = rows["flags"] & table.OVERFLOW_RECORD == 0
         self._subjects: Indices | None = None
@@ -237,7 +233,7 @@ class _Piece:
         if armed.covers is None:
             return self._is_tensor
         if self._subjects is None:
-            self._subjects = self._selector.subjects(self.rank, self.graph, self.rows["tensor"])
+            self._subjects = self._selector.subjects(self.rank, self.graph, self.tensors)
         return armed.covers(self._subjects) & self._is_tensor
 
 

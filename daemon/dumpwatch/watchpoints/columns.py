@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +50,7 @@ _NEARLY_0 = math.nextafter(0, 1)
 class Columns:
     """Each column is computed at first use. NaN stands for unknown, so callers silence NumPy's warnings."""
 
-    def __init__(self, rows: Rows, asks: Mapping[int, Ask], answers: Mapping[int, Answer]) -> None:
+    def __init__(self, rows: Rows, asks: Sequence[Ask], answers: Mapping[int, Answer]) -> None:
         self.rows = rows
         self._asks = asks
         self._answers = answers

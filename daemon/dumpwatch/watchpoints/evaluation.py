@@ -1,17 +1,17 @@
 """Applies a rule to whole columns. The daemon, `check` and `dbg_services` all decide here."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.dumps.jobs import Ask
-from dumpwatch.table import Rows
+from dumpwatch.table import Interned, Rows
 from dumpwatch.watchpoints.columns import NO_TASK, UNDECIDED, Columns, Floats, Mask, Obstacles
 from dumpwatch.watchpoints.conditions import Limit, Rule
 
-NOTHING = Ask()
 _OPERATORS = {"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal}
 
 
@@ -30,12 +30,30 @@ class Outcome(Struct, frozen=True):
     """Per limit of the rule; None if its statistic does not exist."""
 
 
-def extend(asks: dict[int, Ask], keys: Iterable[int], rule: Rule) -> None:
-    """Add the range or tolerance that `rule` needs to these asks. What they held before keeps its position."""
-    extended: dict[Ask, Ask] = {}
-    for key in keys:
-        ask = asks.get(key, NOTHING)
-        asks[key] = extended.get(ask) or extended.setdefault(ask, _extended(ask, rule))
+class Needs:
+    """What rules need of the elements of numbered tensors.
+
+    An ask only grows and keeps its order, so an answer to an earlier form of it can still be read.
+    """
+
+    def __init__(self) -> None:
+        self._distinct = Interned([Ask()])
+        self._numbers = np.zeros(0, np.int32)
+
+    def add(self, tensors: NDArray[Any], rule: Rule) -> None:
+        before = self._of(tensors)
+        successors = np.arange(len(self._distinct))
+        for number in np.flatnonzero(np.bincount(before)).tolist():
+            successors[number] = self._distinct.id(_extended(self._distinct[number], rule))
+        self._numbers[tensors] = successors[before]
+
+    def asks(self, tensors: NDArray[Any]) -> list[Ask]:
+        return list(map(self._distinct.values.__getitem__, self._of(tensors).tolist()))
+
+    def _of(self, tensors: NDArray[Any]) -> NDArray[np.int32]:
+        if (more := int(tensors.max(initial=-1)) + 1 - len(self._numbers)) > 0:
+            self._numbers = np.concatenate([self._numbers, np.zeros(more, np.int32)])
+        return self._numbers.take(tensors)
 
 
 def _extended(ask: Ask, rule: Rule) -> Ask:

@@ -3,10 +3,11 @@
 import fnmatch
 import heapq
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+_FEW = 50
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -28,19 +29,34 @@ class Globs:
         return name in self._literal or (self._wild is not None and self._wild(name) is not None)
 
 
+def _squeeze(text: str) -> str:
+    """What all spellings of a name have in common."""
+    return flatten(text).replace("_", "").replace("-", "")
+
+
+def _needle(pattern: str) -> str:
+    """A part of the squeezed spellings of every name that the pattern matches."""
+    if "[" in pattern:
+        return ""
+    last = pattern.rpartition("/")[2]
+    return max(re.split(r"[*?]", _squeeze(pattern if _WILDCARD.search(last) else last)), key=len)
+
+
 class Name(Struct, frozen=True):
     """The ways to spell one node."""
 
     spellings: tuple[str, ...]
     """The dump's own first."""
     in_graph: bool
+    squeezed: str
 
     @classmethod
     def of(cls, node: str, op_type: str, full_name: str | None) -> "Name":
-        if full_name is not None:
-            return cls(tuple(dict.fromkeys((node, full_name, full_name.rpartition("/")[2]))), True)
-        _, scoped, number = node.rpartition(f"_{op_type}-op")
-        return cls((node, f"{op_type}-op{number}") if scoped else (node,), False)
+        if full_name is None:
+            _, scoped, number = node.rpartition(f"_{op_type}-op")
+            return cls((node, f"{op_type}-op{number}") if scoped else (node,), False, _squeeze(node))
+        spellings = dict.fromkeys((node, full_name, full_name.rpartition("/")[2]))
+        return cls(tuple(spellings), True, _squeeze(f"{node}\n{full_name}"))
 
 
 class Patterns:
@@ -53,8 +69,17 @@ class Patterns:
         self._last_parts = {pattern.rpartition("/")[2] for pattern in scoped}
         respelt = {*map(flatten, patterns), *(pattern.replace("/", "--") for pattern in scoped)}
         self._respelt = Globs(respelt.difference(patterns))
+        self._needles = set(map(_needle, patterns)) if len(patterns) <= _FEW else {""}
 
-    def matches(self, name: Name) -> bool:
+    def matching(self, names: Sequence[Name]) -> list[bool]:
+        """A search for a substring, which is many times quicker than a glob, rules out most names."""
+        found = [False] * len(names)
+        candidates = {at for needle in self._needles for at, name in enumerate(names) if needle in name.squeezed}
+        for at in candidates:
+            found[at] = self._matches(names[at])
+        return found
+
+    def _matches(self, name: Name) -> bool:
         for spelling in name.spellings:
             if self._exact.matches(spelling):
                 return True

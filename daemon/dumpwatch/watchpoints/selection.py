@@ -46,6 +46,7 @@ class Selector:
         self._asks_names = any(selection.nodes or selection.exclude for selection in distinct)
         self._asks_roles = any(selection.classes for selection in distinct)
         self._names: Interned[Name] = Interned()
+        self._name_ids: dict[tuple[str, str, str | None], int] = {}
         self._op_types: Interned[str] = Interned()
         self._subjects: Interned[tuple[int, ...]] = Interned()
         self._by_rank: dict[int | None, tuple[Graph | None, int, Indices]] = {}
@@ -75,9 +76,10 @@ class Selector:
 
     def _subject(self, tensor_id: int, full_name: str | None, role: int) -> int:
         tensor = self._catalog.tensors[tensor_id]
-        name = self._names.id(Name.of(tensor.node, tensor.op_type, full_name))
+        if (key := (tensor.node, tensor.op_type, full_name)) not in self._name_ids:
+            self._name_ids[key] = self._names.id(Name.of(*key))
         op_type = self._op_types.id(tensor.op_type)
-        return self._subjects.id((name, op_type, role, tensor.graph, tensor.slot, tensor.io == "output"))
+        return self._subjects.id((self._name_ids[key], op_type, role, tensor.graph, tensor.slot, tensor.io == "output"))
 
     def compile(self, selection: Selection) -> Callable[[Indices], Mask]:
         """A function that says which of some subjects the selection covers."""
@@ -114,8 +116,7 @@ class Selector:
 
     def _matching(self, patterns: tuple[str, ...]) -> _Verdicts[Name]:
         if patterns not in self._name_verdicts:
-            matches = Patterns(patterns).matches
-            self._name_verdicts[patterns] = _Verdicts(self._names.values, lambda new: list(map(matches, new)))
+            self._name_verdicts[patterns] = _Verdicts(self._names.values, Patterns(patterns).matching)
         return self._name_verdicts[patterns]
 
     def explain(self, selection: Selection) -> str | None:
