@@ -63,6 +63,8 @@ _RUN: tuple[tuple[str, str, Callable[[RunView], Value]], ...] = (
     ("file_event_errors_total", "Times that file events failed, leaving the timer.", lambda v: v.event_errors),
     ("dump_size_bytes", "Size of the dump on disk.", lambda v: v.disk.dump_bytes),
     ("dump_free_bytes", "Free space on the dump's file system.", lambda v: v.disk.free_bytes),
+    ("dump_free_files", "Free inodes there.", lambda v: v.disk.free_files),
+    ("dump_written_bytes_total", "Growth of the dump, whatever was deleted.", lambda v: v.disk.written_bytes),
     ("dump_budget_bytes", "The configured max_bytes.", lambda v: v.disk.budget_bytes),
     ("dump_over_budget", "1 if pruning cannot meet the budget.", lambda v: bool(v.disk.problem)),
     ("pruned_iterations_total", "Iteration folders deleted by pruning.", lambda v: v.disk.pruned_iterations),

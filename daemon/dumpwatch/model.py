@@ -217,7 +217,10 @@ class DiskStatus(Struct, frozen=True, kw_only=True):
     """What a run's dump takes of its disk."""
 
     dump_bytes: int = 0
+    written_bytes: int = 0
+    """What the dump has gained since the daemon started, whatever was deleted."""
     free_bytes: int | None = None
+    free_files: int | None = None
     budget_bytes: int | None = None
     pruned_iterations: int = 0
     pruned_bytes: int = 0

@@ -46,7 +46,8 @@ def monitoring(folder, *daemons):
         scraping["scrape_configs"][0]["static_configs"] = [{"targets": [each.url[7:] for each in daemons]}]
         (folder / "prometheus.yml").write_text(yaml.safe_dump(scraping))
         for command in (
-            f"prometheus-alertmanager --config.file=alertmanager.yml --storage.path=a --cluster.listen-address= --web.listen-address={manager}",
+            "prometheus-alertmanager --config.file=alertmanager.yml --storage.path=a --cluster.listen-address="
+            f" --web.listen-address={manager}",
             f"prometheus --config.file=prometheus.yml --storage.tsdb.path=p --web.listen-address={server}",
         ):
             process = stack.enter_context(subprocess.Popen(command.split(), cwd=folder))
@@ -72,7 +73,8 @@ def test_a_diverging_run_reaches_the_webhook_and_fills_the_dashboard(samples, tm
             now = time.time()
             stage = {"op_id": 0, "op_type": "MapOp", "num_workers": 1, "children": [], "rows": int(now * 100)}
             stage |= {"queue_size": 0, "queue_capacity": 4}
-            counters = {"version": 1, "time": now, "ops": [stage], "consumer": {"op_id": 0, "wait_seconds": now / 2}}
+            stage["consumer"] = {"waited_seconds": now / 2, "worked_seconds": now / 2}
+            counters = {"version": 1, "time": now, "ops": [stage]}
             (root / ".counters").write_text(json.dumps(counters))
             (root / ".counters").rename(root / "pipeline_counters_0.json")
             return alerts

@@ -171,6 +171,8 @@ class Folder:
             if cursor.flaws:
                 done &= np.array([name_of(file) not in cursor.flaws for file in records.files], bool)
             if (done.sum(), records.identities[done].sum()) != (summary.count, summary.checksum):
+                if records.generation:  # the file begins as before but goes on differently: it was rewritten
+                    done[:] = False
                 for index in done.nonzero()[0]:
                     if file := records.files[index]:
                         done[index] = (stamp_of(file) or (0,))[-1] < summary.time_ns

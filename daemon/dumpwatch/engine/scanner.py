@@ -78,7 +78,11 @@ class Scanner:
     @property
     def expecting(self) -> bool:
         """Whether another scan is due soon, even if no file event comes."""
-        return any(folder.waiting or folder.confirm_at is not None for folder in self.hot.values())
+        return any(
+            # The pipeline's counter files change the root all the time.
+            folder.waiting or (folder.confirm_at is not None and (folder.parts or folder.cursor.identities))
+            for folder in self.hot.values()
+        )
 
     def scan(self, now: float, seconds: float) -> None:
         """Begin or continue a scan, for about `seconds`."""

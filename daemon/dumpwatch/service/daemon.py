@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 SIGNALS = (signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM, signal.SIGINT)
 GLOB_SECONDS = 1.0
 STATUS_SECONDS = 2.0
+FLUSH_SECONDS = 1.0
 STOP_SECONDS = 4.0
 
 
@@ -55,8 +56,7 @@ def serve(options: Options, held: list[int], companion: Companion | None = None)
     """
     systemd.set_up_logging()
     settings, exposure = _load(options)
-    for run in settings.runs:
-        _refuse_unusable(run.path)
+    _refuse_files([run.path for run in settings.runs])
     with contextlib.closing(Database(options.state)) as database, bind(options.address) as listening:
 
         async def main() -> int:
@@ -74,10 +74,14 @@ def _load(options: Options) -> tuple[Config, Exposure]:
     return settings, Exposure(options.web_config)
 
 
-def _refuse_unusable(path: str) -> None:
-    """A missing folder is waited for, but a file will never become one."""
-    if os.path.isfile(path):
-        raise ConfigError(f"{path} is a file; name the folder that the job dumps into")
+def _refuse_files(paths: list[str]) -> None:
+    """A missing folder is waited for, but a file will never become one. A dead file server must not stop the start."""
+    files: list[str] = []
+    looking = threading.Thread(target=files.extend, args=[filter(os.path.isfile, paths)], daemon=True)
+    looking.start()
+    looking.join(1)
+    if files:
+        raise ConfigError(f"{files[0]} is a file; name the folder that the job dumps into")
 
 
 class Daemon:
@@ -146,8 +150,12 @@ class Daemon:
             self._tasks.cancel_scope.cancel()
 
     def _finish(self, crash: Exception | None) -> None:
-        for watch in self._watches.values():
-            watch.flush()
+        flushing = [threading.Thread(target=watch.flush, daemon=True) for watch in self._watches.values()]
+        for thread in flushing:  # each on its own, since any may hang
+            thread.start()
+        deadline = time.monotonic() + FLUSH_SECONDS
+        for thread in flushing:
+            thread.join(deadline - time.monotonic())
         self.recorder.finish(crash)
 
     async def _start(self, companion: Companion | None) -> None:

@@ -56,7 +56,7 @@ class Events:
         for changes in watchfiles.watch(
             *folders,
             recursive=False,
-            watch_filter=None,
+            watch_filter=lambda _, path: "pipeline_counters_" not in path,
             force_polling=False,
             debounce=40,
             step=20,

@@ -96,6 +96,7 @@ class Watch:
 
     def flush(self) -> None:
         if self._sampler:
+            self._sampler.sample(time.monotonic())
             self._sampler.flush()
 
     async def serve(self) -> None:
@@ -155,8 +156,8 @@ class Watch:
         folders = frozenset(folder.path for folder in hot if folder.seen and printable(folder.path) == folder.path)
         active = time.monotonic() - max(scanner.found_at.values(), default=-ACTIVE_SECONDS) < ACTIVE_SECONDS
         blind = not self._events.working and (active or scanner.problem)
-        patience = 0 if busy else SOON_SECONDS if scanner.expecting else BLIND_SECONDS if blind else IDLE_SECONDS
-        return patience, folders, critical
+        patience = SOON_SECONDS if scanner.expecting else BLIND_SECONDS if blind else IDLE_SECONDS
+        return 0 if busy or keeper.busy else patience, folders, critical
 
     def _current(self) -> tuple[Engine, Keeper]:
         run, config, engine = self.run, self.config, self._engine
@@ -190,7 +191,7 @@ class Watch:
 
     async def _sample(self) -> None:
         limiter = anyio.CapacityLimiter(1)
-        sampling = pacing = None
+        sampling = None
         pace = Pace(None)
         while True:
             run, settings = self.run, self.config.pipeline
@@ -199,8 +200,7 @@ class Watch:
                 self._sampler = await anyio.to_thread.run_sync(
                     Sampler, run.path, self._output, *sampling, abandon_on_cancel=True, limiter=limiter
                 )
-            if pacing != run.stall_after_seconds:
-                pacing, pace = run.stall_after_seconds, Pace(run.stall_after_seconds)
+            pace.stall_after_seconds = run.stall_after_seconds or settings.stall_after_seconds
             began = time.monotonic()
             await anyio.to_thread.run_sync(self._sampler.sample, began, abandon_on_cancel=True, limiter=limiter)
             if (engine := self._engine) and not self._hung:

@@ -99,10 +99,13 @@ class Database:
             self._last_incident += 1
             return self._last_incident
 
+    def claimed(self, key: str) -> bool:
+        return bool(self.query("SELECT 1 FROM claims WHERE key = ?", key))
+
     def claim(self, key: str) -> bool:
         """True the first time for each key, across restarts too."""
         with self.session():
-            if self.query("SELECT 1 FROM claims WHERE key = ?", key):
+            if self.claimed(key):
                 return False
             self.write([("INSERT INTO claims VALUES (?)", [(key,)])])
             return True
