@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dumpwatch.dbg_services import DbgServices, Parameter, TensorData, TensorInfo, WatchpointHit
-from kit import ROOT, Dump, npy
+from dumpwatch.dbg_services import DbgServices, Parameter, TensorData, TensorInfo, WatchpointHit, tree
+from kit import ROOT, Dump, npy, until
 
 
 @pytest.fixture
@@ -112,6 +112,25 @@ def test_an_ascend_operator_file_gives_each_of_its_tensors(dump):
     assert [(hit.slot, hit.error_code) for hit in services.check_watchpoints(0, True)] == [(1, 0), (0, 32)]
     read = services.read_tensors([TensorInfo("Default/net/Split-op1", 0, 0, 0, 0, out) for out in (False, True)])
     assert [data.to_numpy().tolist() for data in read] == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("tick_seconds", [-1, 2])
+def test_a_remembered_folder_still_shows_new_and_removed_files(dump, monkeypatch, tick_seconds):
+    monkeypatch.setattr(tree, "_TICK_SECONDS", tick_seconds)
+    services = engine(dump.root)
+
+    def read():
+        return services.read_tensor_stats(info("a"))[0].avg_value
+
+    assert read() == 0
+    folder = dump.write(0, "a", [1]).parent
+    assert read() == read() == 1
+    stamp = folder.stat().st_ctime_ns
+    newer = dump.write(0, "a", [2])
+    until(lambda: tick_seconds > 0 or os.utime(folder) or folder.stat().st_ctime_ns != stamp)
+    assert read() == 2
+    shutil.rmtree(newer.parent)
+    assert read() == 0
 
 
 def test_tensors_come_as_arrays(dump):

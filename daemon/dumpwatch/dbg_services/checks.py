@@ -139,12 +139,9 @@ class Check:
         if not points:
             return
         scopes = [point.scopes(rank, graph) for point in points]
-
-        def wanted(node: str, flattened: bool) -> bool:
-            return any(names.find(node, flattened) for scope in scopes for _, names in scope)
-
         folder = self._tree.folder(rank, graph, self._iteration)
-        entries = sorted(folder.newest(wanted).values(), key=attrgetter("time"))
+        wanted = {node for scope in scopes for _, names in scope for node in folder.files if names.find(*node)}
+        entries = sorted(folder.newest(wanted).values(), key=attrgetter("time", "path", "part"))
         matches = [_match(entries, scope) for scope in scopes]
         used = sorted(set().union(*matches))
         row_of = {index: row for row, index in enumerate(used, len(self._entries))}
@@ -172,8 +169,8 @@ class Check:
         position = history.index(self._iteration) if history and self._iteration in history else 0
         if history and position:
             entries = {row: self._entries[row] for cover in covers for row in cover.rows}
-            nodes = {entry.node for entry in entries.values()}
-            earlier = self._tree.folder(rank, graph, history[position - 1]).newest(lambda node, _: node in nodes)
+            nodes = {(entry.node, entry.flattened) for entry in entries.values()}
+            earlier = self._tree.folder(rank, graph, history[position - 1]).newest(nodes)
             for row, entry in entries.items():
                 if before := earlier.get((entry.node, entry.io, entry.slot)):
                     self._previous[row] = before.path, before.part

@@ -9,7 +9,7 @@ import numpy as np
 
 from dumpwatch import table
 from dumpwatch.dbg_services.measuring import Measuring
-from dumpwatch.dbg_services.tree import Entry, NodeNames, Tree, spellings
+from dumpwatch.dbg_services.tree import Entry, Tree, spellings
 from dumpwatch.dbg_services.values import DTYPES, TensorBaseData, TensorData, TensorInfo, TensorStatData
 from dumpwatch.dumps import tensors
 from dumpwatch.errors import UnreadableError
@@ -33,11 +33,12 @@ def find(tree: Tree, infos: list[TensorInfo]) -> list[Entry | None]:
 
     found: list[Entry | None] = [None] * len(infos)
     for place, nodes in by_folder.items():
-        entries = tree.folder(*place).newest(NodeNames(nodes.values()).find)
+        folder = tree.folder(*place)
         for index, node in nodes.items():
-            io, names = "output" if infos[index].is_output else "input", spellings(node)
-            candidates = filter(None, (entries.get((name, io, infos[index].slot)) for name in names))
-            fitting = [entry for entry in candidates if entry.flattened or entry.node == names[0]]
+            names = spellings(node)
+            wanted = ("output" if infos[index].is_output else "input", infos[index].slot)
+            entries = folder.newest({(names[0], False), *((name, True) for name in names)}).values()
+            fitting = [entry for entry in entries if (entry.io, entry.slot) == wanted]
             found[index] = max(fitting, key=lambda entry: entry.time, default=None)
     return found
 

@@ -3,7 +3,10 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from msgspec import Struct
@@ -16,6 +19,8 @@ from dumpwatch.watchpoints.patterns import flatten
 
 MAX_HISTORY_BYTES = 256 << 20
 
+_REMEMBERED_FOLDERS = 4
+_TICK_SECONDS = 2.0
 _OVERFLOW_RECORD = re.compile(r"Opdebug\.Node_OpDebug\.([0-9]+)\.([0-9]+)\.")
 
 
@@ -64,39 +69,48 @@ def _listing(folder: str) -> list[str]:
         raise
 
 
+def _stamp(folder: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns
+
+
 class Folder:
     """One listing of an iteration's folder."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, listing: list[str]) -> None:
         self._prefix = os.path.join(path, "")
-        self.names = _listing(path)
+        self.listing = listing
 
     @cached_property
-    def _files(self) -> list[Entry]:
-        """An Ascend operator file, which holds several tensors, has no direction yet."""
-        mapping = names.read_mapping(self._prefix) if names.MAPPING in self.names else {}
-        found = []
-        for name in self.names:
+    def files(self) -> dict[tuple[str, bool], list[Entry]]:
+        """By node and `flattened`. An Ascend operator file, which holds several tensors, has no direction yet."""
+        mapping = names.read_mapping(self._prefix) if names.MAPPING in self.listing else {}
+        found = defaultdict(list)
+        for name in self.listing:
             original = mapping.get(name, name)
             if f := names.parse(original):
                 has_dtype = not original.endswith(f"{f.slot}.{f.format}.npy")
-                found.append(Entry(f.node, has_dtype, f.io, f.slot, f.time, f.task, f.stream, self._prefix + name))
+                entry = Entry(f.node, has_dtype, f.io, f.slot, f.time, f.task, f.stream, self._prefix + name)
             elif not _OVERFLOW_RECORD.match(original) and (o := ascend.parse_name(original)):
-                found.append(Entry(o.node, True, "", 0, o.time, o.task, o.stream, self._prefix + name))
-        return found
+                entry = Entry(o.node, True, "", 0, o.time, o.task, o.stream, self._prefix + name)
+            else:
+                continue
+            found[entry.node, entry.flattened].append(entry)
+        return dict(found)
 
-    def newest(self, wanted: Callable[[str, bool], object]) -> dict[tuple[str, str, int], Entry]:
-        """The newest file per node, direction and slot. Ascend files are opened only if their node is `wanted`."""
+    def newest(self, nodes: Iterable[tuple[str, bool]]) -> dict[tuple[str, str, int], Entry]:
+        """The newest tensor per node, direction and slot, of the nodes with these keys in `files`."""
         found: dict[tuple[str, str, int], Entry] = {}
-        for file in self._files:
-            for entry in (file,) if file.io else _parts(file) if wanted(file.node, True) else ():
-                known = found.setdefault(key := (entry.node, entry.io, entry.slot), entry)
-                if known is not entry and (entry.time, entry.path) > (known.time, known.path):
-                    found[key] = entry
+        for node in nodes:
+            for file in self.files.get(node, ()):
+                for entry in (file,) if file.io else _parts(file):
+                    known = found.setdefault(key := (entry.node, entry.io, entry.slot), entry)
+                    if known is not entry and (entry.time, entry.path) > (known.time, known.path):
+                        found[key] = entry
         return found
-
-    def nodes_of_tasks(self, tasks: set[tuple[int, int]]) -> set[str]:
-        return {file.node for file in self._files if (file.task, file.stream) in tasks}
 
 
 def _parts(file: Entry) -> Iterator[Entry]:
@@ -108,11 +122,22 @@ def _parts(file: Entry) -> Iterator[Entry]:
         yield Entry(file.node, True, io, slot, file.time, file.task, file.stream, file.path, part)
 
 
-class Tree(Struct, frozen=True):
-    """A dump as it is at each call: nothing is cached, so it may grow."""
+class _Remembered(Struct, frozen=True):
+    folder: Folder
+    stamp: tuple[int, int] | None
+    since: float
+    """When the folder was first seen with this stamp."""
+    trusted: bool
 
-    root: str
-    net: str
+
+class Tree:
+    """A dump as it is at each call, so it may grow."""
+
+    def __init__(self, root: str, net: str) -> None:
+        self.root = root
+        self.net = net
+        self._lock = threading.Lock()
+        self._remembered: dict[str, _Remembered] = {}
 
     def ranks(self) -> list[int]:
         return _numbered(self.root, "rank_")
@@ -121,12 +146,30 @@ class Tree(Struct, frozen=True):
         return _numbered(f"{self.root}/rank_{rank}/{self.net}", "")
 
     def folder(self, rank: int, graph: int, iteration: int | str) -> Folder:
-        return Folder(f"{self.root}/rank_{rank}/{self.net}/{graph}/{'init' if iteration == INITIAL else iteration}")
+        """The last few are remembered, because scripts read the tensors of a large folder one by one.
+
+        A change in the same tick of the file system's clock leaves the folder's stamp as it was. So a stamp is
+        trusted only after a listing that was made well after that stamp was first seen.
+        """
+        path = f"{self.root}/rank_{rank}/{self.net}/{graph}/{'init' if iteration == INITIAL else iteration}"
+        known, stamp, now = self._remembered.get(path), _stamp(path), time.monotonic()
+        if known and known.trusted and known.stamp == stamp:
+            return known.folder
+        listing = _listing(path)
+        since = known.since if known and known.stamp == stamp else now
+        is_same = known and known.folder.listing == listing and names.MAPPING not in listing  # that file may grow
+        folder = known.folder if known and is_same else Folder(path, listing)
+        with self._lock:
+            self._remembered.pop(path, None)
+            self._remembered[path] = _Remembered(folder, stamp, since, bool(stamp) and now - since > _TICK_SECONDS)
+            if len(self._remembered) > _REMEMBERED_FOLDERS:
+                del self._remembered[next(iter(self._remembered))]
+        return folder
 
     def overflowed_nodes(self, folder: Folder, rank: int, iteration: int) -> set[str]:
-        listed = folder.names + _listing(f"{self.root}/rank_{rank}/debug_files/{iteration}")
-        records = filter(None, map(_OVERFLOW_RECORD.match, listed))
-        return folder.nodes_of_tasks({(int(record[1]), int(record[2])) for record in records})
+        listed = folder.listing + _listing(f"{self.root}/rank_{rank}/debug_files/{iteration}")
+        tasks = {(int(record[1]), int(record[2])) for record in map(_OVERFLOW_RECORD.match, listed) if record}
+        return {file.node for files in folder.files.values() for file in files if (file.task, file.stream) in tasks}
 
     def history(self, rank: int, graph: int) -> list[int] | None:
         """The iterations of a graph in the order they ran; None without a readable file."""
