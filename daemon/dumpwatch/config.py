@@ -21,7 +21,7 @@ Text = Annotated[str, Meta(min_length=1, pattern="^[^\0]*$")]
 Size = Annotated[int, Meta(ge=0)] | str
 
 
-class Prune(Section):
+class Prune(Section, frozen=True, kw_only=True):
     keep_last: Annotated[int, Meta(ge=1)] = 20
     keep_around_incident: Count = 5
     max_bytes: Size | None = None
@@ -31,7 +31,7 @@ class Prune(Section):
         size_bytes(self.max_bytes or 0)
 
 
-class Run(Section):
+class Run(Section, frozen=True, kw_only=True):
     path: Text
     name: str = ""
     ranks: Numbers | None = None
@@ -60,7 +60,7 @@ class Run(Section):
         return expected & (self.own_ranks or expected)
 
 
-class History(Section):
+class History(Section, frozen=True, kw_only=True):
     max_bytes: Size = "256 MiB"
     keep_last: Count = 100
     keep_around_incident: Count = 5
@@ -69,7 +69,7 @@ class History(Section):
         size_bytes(self.max_bytes)
 
 
-class Rdr(Section):
+class Rdr(Section, frozen=True, kw_only=True):
     """What is left out comes from `MS_RDR_ENABLE`, `MS_RDR_MODE` and `MS_RDR_PATH`."""
 
     enable: bool | None = None
@@ -85,12 +85,12 @@ class Rdr(Section):
         size_bytes(self.tensor_bytes)
 
 
-class Action(Section):
+class Action(Section, frozen=True, kw_only=True):
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
     timeout_seconds: Seconds = 30
 
 
-class _File(Section):
+class _File(Section, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=1, le=256)] = 2
     settle_seconds: Seconds = 5
     run: tuple[Run, ...] = ()

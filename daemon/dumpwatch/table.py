@@ -67,7 +67,8 @@ def join(parts: Iterable[Rows]) -> Rows:
 
 def pick(rows: Rows, which: NDArray[Any]) -> Rows:
     """`rows[which]` for a mask or indices, copied as bytes."""
-    return rows.view(_OPAQUE)[which].view(ROW)
+    picked: Rows = rows.view(_OPAQUE)[which].view(ROW)
+    return picked
 
 
 def put(rows: Rows, which: NDArray[Any], values: Rows) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dumpwatch import __version__, table
 from dumpwatch.dumps import measure
-from dumpwatch.dumps.jobs import Job, Measured
+from dumpwatch.dumps.jobs import Answer, Job, Measured
 from dumpwatch.engine.examine import Measure
 from dumpwatch.errors import ConfigError
 from dumpwatch.model import Layout
@@ -94,7 +94,8 @@ def _part(job: Job, start: int, stop: int) -> Job:
 
 def _merge(job: Job, results: list[tuple[str, Measured]]) -> Measured:
     layouts = table.Interned[Layout]()
-    parts, problems, answers, start = [], {}, {}, 0
+    answers: dict[int, Answer] = {}
+    parts, problems, start = [], {}, 0
     for worker, measured in results:
         for index, problem in measured.problems.items():
             # A file that only this machine can read says that the worker's view is wrong, not the dump.

@@ -1,8 +1,10 @@
 """One node's statistics over iterations, from the state database."""
 
+import csv
+import io as streams
 import sys
-from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from dumpwatch import table
-from dumpwatch.errors import printable
+from dumpwatch.errors import plain, printable
 from dumpwatch.graph import Graphs
 from dumpwatch.model import Tensor
 from dumpwatch.store import RunStore
@@ -120,8 +122,7 @@ def _find(
     for number, tensor in enumerate(tensors):
         name = Name.of(tensor.node, tensor.op_type, graph.full_name(number) if graph else None)
         numbers.setdefault(name, []).append(number)
-    patterns = Patterns((wanted,))
-    found = [name for name in numbers if patterns.matches(name)]
+    found = list(compress(numbers, Patterns((wanted,)).matching(list(numbers))))
     if not found and wanted:
         part = flatten(wanted).lower()
         found = [name for name in numbers if any(part in flatten(each).lower() for each in name.spellings)]
@@ -169,3 +170,24 @@ def _column(values: NDArray[np.float64], whole: bool) -> list[Any]:
     for index in unknown.nonzero()[0].tolist():
         column[index] = None
     return column
+
+
+def as_csv(histories: Iterable[History]) -> str:
+    """One line for each value. An empty cell is unknown."""
+    text = streams.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    columns = ("execution", "iteration", "sequence", *table.STATISTICS, "non_finite")
+    writer.writerow(("run", "node", "graph", "io", "slot", "rank", *columns))
+    for history in histories:
+        for series in history.series:
+            tensor = series.tensor
+            start = (_cell(history.run), _cell(tensor.node), tensor.graph, tensor.io, tensor.slot, series.rank)
+            values = zip(*(getattr(series, name) for name in columns), strict=True)
+            writer.writerows((*start, *numbers, int(non_finite)) for *numbers, non_finite in values)
+    return text.getvalue()
+
+
+def _cell(name: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    name = plain(name)
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -29,7 +29,7 @@ class Rank:
     def __init__(self, number: int, root: str, store: RunStore, totals: RankTotals, heads: list[Head]) -> None:
         self.number = number
         self.totals = totals
-        self.previous = {key: (os.fsdecode(path), *rest) for key, (path, *rest) in totals.previous.items()}
+        self.previous = {key: (os.fsdecode(path), part, at) for key, (path, part, at) in totals.previous.items()}
         self.timeline = Timeline(store, heads, self._tensors_of)
         self.heads = heads
         self.due = bool(heads)
@@ -192,7 +192,9 @@ class Rank:
         for head in changed.values():
             self._store.put_head(self.number, head)
         if changed:
-            self.totals.previous = {key: (os.fsencode(path), *rest) for key, (path, *rest) in self.previous.items()}
+            self.totals.previous = {
+                key: (os.fsencode(path), part, at) for key, (path, part, at) in self.previous.items()
+            }
             self._store.put_rank(self.number, self.totals)
         changed.clear()
         self._unstored.clear()

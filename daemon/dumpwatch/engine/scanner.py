@@ -289,14 +289,14 @@ class Scanner:
 
     def _fail(self, folder: Folder, error: OSError) -> None:
         missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
+        why = f"{error.strerror}; {_REMEDY}" if isinstance(error, PermissionError) else str(error.strerror)
         folder.seen, folder.confirm_at = (), None
         if not folder.parts:
-            problem = f"{printable(self.root)}: {error.strerror}"
-            self.problem = problem + ("; waiting for the job to create it" if missing else f"; {_REMEDY}")
+            self.problem = f"{printable(self.root)}: {why}{'; waiting for the job to create it' if missing else ''}"
             self._todo.clear()
         elif missing:
             self._forget(folder)
-        elif folder.note(ITSELF, Problem("unreadable", f"cannot list it: {error.strerror}; {_REMEDY}"), self._now):
+        elif folder.note(ITSELF, Problem("unreadable", f"cannot list it: {why}"), self._now):
             if self.is_settled(folder.troubles[ITSELF].since):
                 folder.give_up(ITSELF)
             self.hot[folder.parts] = folder

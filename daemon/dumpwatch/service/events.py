@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 
 import anyio
 import anyio.from_thread
@@ -38,8 +39,8 @@ class Events:
                 pause = RESTART_SECONDS if self._folders else 0.25
                 try:
                     if self._folders:
-                        watching = (self._watch, self._folders, self._stop)
-                        await anyio.to_thread.run_sync(*watching, abandon_on_cancel=True, limiter=limiter)
+                        watching = partial(self._watch, self._folders, self._stop)
+                        await anyio.to_thread.run_sync(watching, abandon_on_cancel=True, limiter=limiter)
                 except FileNotFoundError:
                     pause = 0.25  # deleted since the scan
                 except (OSError, RuntimeError, UnicodeError) as error:

@@ -30,7 +30,7 @@ _VERIFY = {
 }
 
 
-class _Tls(Section):
+class _Tls(Section, frozen=True, kw_only=True):
     cert_file: str
     key_file: str
     client_ca_file: str | None = None
@@ -41,7 +41,7 @@ class _Tls(Section):
             raise ValueError("client_ca_file and client_auth_type go together; set both or neither")
 
 
-class _File(Section):
+class _File(Section, frozen=True, kw_only=True):
     tls_server_config: _Tls | None = None
     basic_auth_users: dict[str, str] | None = None
 

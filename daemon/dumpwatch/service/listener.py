@@ -36,7 +36,7 @@ def bind(address: str) -> socket.socket:
 class _Connection(H11Protocol):
     """Uvicorn waits for a slow client for ever. We hang up after a while, and sooner when there are too many."""
 
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._deadline = self.loop.call_later(REQUEST_SECONDS, transport.abort)
         if len(self.connections) > MAX_CONNECTIONS:

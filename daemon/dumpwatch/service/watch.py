@@ -83,8 +83,8 @@ class Watch:
         return RunView(
             status=status,
             root=self.run.path,
-            store=engine and engine.store,
-            graphs=engine and engine.graphs,
+            store=engine.store if engine else None,
+            graphs=engine.graphs if engine else None,
             sampler=self._sampler,
             disk=self._keeper.status if self._keeper else DiskStatus(),
             event_errors=self._events.errors,

@@ -1,0 +1,40 @@
+"""`python -m benchmarks [NAME...]` prints a Markdown table per benchmark. Run it on an otherwise idle machine."""
+
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+SPEED = (
+    "kernels",
+    "check",
+    "daemon",
+    "dbg_services",
+    "formats",
+    "detectors",
+    "pipeline",
+    "snapshots",
+    "web",
+    "cluster",
+)
+
+
+def main() -> None:
+    names = (
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if "model name" in line
+    )
+    print(f"{next(names, platform.machine())}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    for name in sys.argv[1:] or SPEED:
+        print(f"\n### {name}\n\n| Work | dumpwatch | Baseline | Target | |\n|---|---|---|---|---|", flush=True)
+        # MindSpore refuses a dump path with a dot, and `mkdtemp` makes none.
+        with tempfile.TemporaryDirectory(prefix="dumpwatch-") as scratch:
+            for result in importlib.import_module(f"benchmarks.{name}").run(Path(scratch)):
+                outcome = {True: "met", False: "**missed**", None: ""}[None if result.met is None else bool(result.met)]
+                print("|", " | ".join([*result[:4], outcome]), "|", flush=True)
+
+
+main()
