@@ -8,7 +8,7 @@ import logging
 import threading
 from pathlib import Path
 
-from dumpwatch.rdr.environment import settings
+from dumpwatch.rdr.environment import Settings, settings
 from dumpwatch.rdr.folder import SnapshotError
 from dumpwatch.rdr.manager import RecorderManager
 from dumpwatch.rdr.recorders import ExecNode, JsonRecorder, Recorder, StreamExecOrderRecorder, StringRecorder
@@ -18,11 +18,13 @@ __all__ = [
     "JsonRecorder",
     "Recorder",
     "RecorderManager",
+    "Settings",
     "SnapshotError",
     "StreamExecOrderRecorder",
     "StringRecorder",
     "instance",
     "reset",
+    "settings",
     "snapshot",
     "trigger_all",
 ]

@@ -1,0 +1,153 @@
+"""How large a dump is. The work comes as generators, so that the caller can stop after any small piece."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from dumpwatch.dumps import layouts
+from dumpwatch.engine import Engine
+from dumpwatch.engine.folder import Parts
+from dumpwatch.engine.scanner import parts_of
+from dumpwatch.evidence.removal import DISCARDED, count_records, opened
+from dumpwatch.store.schema import Cursor
+
+PAGE = 256
+MAX_DEPTH = 32
+MAX_MEASURED = 50_000
+"""Files of iterations that one census looks at. The others are estimated until the next."""
+LOOKS_PER_SECOND = 50
+"""The mean rate at which files outside the iterations' folders are looked at."""
+SAMPLE_SECONDS = 60
+MAX_OVERHEAD = 16_384
+
+
+class Holding(Struct, gc=False):
+    """The folder of one iteration of one graph on one rank."""
+
+    key: bytes
+    rank: int
+    iteration: int
+    executions: tuple[int, ...]
+    stamp: int
+    """A hash of the folder's stamp."""
+    checked: bool
+    size: int = 0
+    measured: bool = False
+    gone: bool = False
+    """Deleted, really or in a dry run."""
+    obstacle: str | None = None
+    """Why it could not be deleted."""
+    retry_at: float = 0.0
+
+
+class Census:
+    """An iteration's size is estimated from its cursor, at no cost to the file system, unless it must be exact."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.total = 0
+        self.holdings: dict[bytes, Holding] = {}
+        self.leftovers: list[Parts] = []
+        """Folders that were discarded and not yet emptied when a daemon ended."""
+        self._engine = engine
+        self._root = engine.run.path
+        self._overhead = 128.0
+        """Bytes on disk for each record beyond its elements: a header, or a line of statistics."""
+        self._rest = 0
+        self._rest_at = self._sample_at = float("-inf")
+        self._rest_seconds = 0.0
+
+    def take(self, now: float, *, listed: bool, exact: bool, eager: bool) -> Iterator[None]:
+        """Bring `total` up to date, and `holdings` too if `listed`."""
+        if now >= self._rest_at + max(self._rest_seconds, 1 if eager else 5 if exact else 60):
+            yield from self._measure_rest(now)
+        holdings: dict[bytes, Holding] = {}
+        total, room, sample = self._rest, MAX_MEASURED if exact else 0, None
+        after = b""
+        while cursors := self._engine.store.cursors(after, PAGE):
+            after = cursors[-1][0]
+            for key, cursor in cursors:
+                if (holding := self._holding(key, cursor)) is None:
+                    continue
+                records = count_records(cursor)
+                if holding.checked and records and not holding.gone:
+                    sample = key, cursor
+                if cursor.stamp and room > 0 and not holding.measured:
+                    holding.size, holding.measured = 0, True
+                    for _, size in self._walk(parts_of(key)):
+                        holding.size += size
+                        room -= 1
+                        yield
+                elif not holding.measured:
+                    holding.size = cursor.size + int(records * self._overhead)
+                total += holding.size
+                if listed:
+                    holdings[key] = holding
+            yield
+        self.total, self.holdings = total, holdings
+        if sample and (eager or self._sample_at < 0) and now >= self._sample_at + SAMPLE_SECONDS:
+            self._sample_at = now
+            yield from self._learn_overhead(*sample)
+
+    def _holding(self, key: bytes, cursor: Cursor) -> Holding | None:
+        known, stamp = self.holdings.get(key), hash(cursor.stamp)
+        if known and cursor.stamp and known.stamp == stamp:
+            known.checked, known.executions = not cursor.flaws, cursor.executions
+            return known
+        place = layouts.locate(parts_of(key))
+        if not place or place.iteration is None or not self._is_ours(layouts.rank_of(parts_of(key))):
+            return None
+        checked = bool(cursor.stamp) and not cursor.flaws
+        return Holding(key, place.rank, place.iteration, cursor.executions, stamp, checked)
+
+    def _is_ours(self, rank: int | None) -> bool:
+        own = self._engine.run.ranks
+        return own is None or rank is None or rank in self._engine.ranks
+
+    def _measure_rest(self, now: float) -> Iterator[None]:
+        """Graphs, constants, folders that have no iterations, and whatever else the user keeps there."""
+        total, looks = 0, 0.0
+        for name, size in self._walk(()):
+            total += size
+            looks += 1 if name else 0.1
+            yield
+        self._rest, self._rest_at, self._rest_seconds = total, now, looks / LOOKS_PER_SECOND
+
+    def _learn_overhead(self, key: bytes, cursor: Cursor) -> Iterator[None]:
+        total = 0
+        for name, size in self._walk(parts_of(key)):
+            total += size if name.endswith((".npy", ".pt", ".csv", ".json")) or name[-1:].isdecimal() else 0
+            yield
+        if total >= cursor.size and total:
+            self._overhead = min((total - cursor.size) / count_records(cursor), MAX_OVERHEAD)
+
+    def _walk(self, top: Parts) -> Iterator[tuple[str, int]]:
+        """The names and sizes of the files below a folder, but not behind links or in the folders of iterations.
+
+        What is passed over comes as an empty name.
+        """
+        todo = [top]
+        while todo:
+            parts = todo.pop()
+            with contextlib.suppress(OSError), opened(self._root, parts) as folder, os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        below = (*parts, entry.name)
+                        if entry.name.startswith(DISCARDED):
+                            self.leftovers += [below] if len(below) <= 2 and below not in self.leftovers else []
+                        elif (
+                            len(below) < MAX_DEPTH
+                            and not _is_iteration(below)
+                            and self._is_ours(layouts.rank_of(below))
+                        ):
+                            todo.append(below)
+                        yield "", 0
+                    else:
+                        with contextlib.suppress(FileNotFoundError):
+                            yield entry.name, entry.stat(follow_symlinks=False).st_size
+
+
+def _is_iteration(parts: Parts) -> bool:
+    place = layouts.locate(parts)
+    return place is not None and place.iteration is not None

@@ -1,0 +1,131 @@
+"""Deletes the folder of one iteration, whole or not at all.
+
+One rename takes it out of the dump, and only then is it emptied. So a daemon that is killed leaves no half
+iteration for itself or another tool to misread. Every change goes through descriptors that were opened
+without following links.
+"""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterator
+
+from dumpwatch.dumps import layouts, msprobe, names, statistic
+from dumpwatch.dumps.records import Records
+from dumpwatch.engine.folder import Parts, stamp_of_folder
+from dumpwatch.store.schema import Cursor
+from dumpwatch.table import Catalog
+
+DISCARDED = ".dumpwatch-pruned-"
+
+CHANGED = "unfinished, unchecked or unreadable"
+LINKED = "behind a link"
+FOREIGN = "holding files that are not the dump's"
+
+_COMPANIONS = frozenset({names.MAPPING, statistic.FILE, *msprobe.FILES, "stack.json", "construct.json"})
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+
+
+class Obstacle(Exception):
+    """The folder must stay. The message says why."""
+
+
+@contextlib.contextmanager
+def opened(root: str, parts: Parts) -> Iterator[int]:
+    """A folder below `root`, reached through no link. Raises OSError."""
+    descriptor = os.open(root, _FOLDER)
+    try:
+        for part in parts:
+            parent, descriptor = descriptor, os.open(part, _FOLDER | os.O_NOFOLLOW, dir_fd=descriptor)
+            os.close(parent)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def count_records(cursor: Cursor) -> int:
+    """How many were examined."""
+    return len(cursor.identities) // 8 + (cursor.summary.count if cursor.summary else 0)
+
+
+def inspect(root: str, parts: Parts, cursor: Cursor, catalog: Catalog) -> int:
+    """How many files the folder holds, all of them the dump's and checked. Raises Obstacle or OSError."""
+    path, place = os.path.join(root, *parts), layouts.locate(parts)
+    assert place
+    try:
+        with opened(root, parts) as folder:
+            listing = _listing(folder)
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENOTDIR):
+            raise Obstacle(LINKED) from error
+        raise
+    if listing.pop(msprobe.TENSORS, None) is not None:
+        try:
+            with opened(root, (*parts, msprobe.TENSORS)) as folder:
+                inner = {f"{msprobe.TENSORS}/{name}": regular for name, regular in _listing(folder).items()}
+        except NotADirectoryError as error:
+            raise Obstacle(FOREIGN) from error
+    else:
+        inner = {}
+    records = place.reader(path, place, catalog).read(list(listing), True)
+    if records.problems or len(records.rows) > count_records(cursor) or not _is_unchanged(path, cursor):
+        raise Obstacle(CHANGED)
+    files = listing | inner
+    if not all(files.values()) or not _are_the_dumps(set(files), path, records, catalog):
+        raise Obstacle(FOREIGN)
+    return len(files)
+
+
+def discard(root: str, parts: Parts, cursor: Cursor) -> Parts:
+    """Take a folder that passed `inspect` out of the dump, and say where it went. Raises Obstacle or OSError."""
+    # A rank's folder may be a disk of its own, and a rename cannot leave that.
+    anchor = parts[:1] if layouts.rank_of(parts[:1]) is not None else ()
+    name = DISCARDED + secrets.token_hex(8)
+    with opened(root, parts[:-1]) as parent, opened(root, anchor) as target:
+        if not _is_unchanged(os.path.join(root, *parts), cursor):
+            raise Obstacle(CHANGED)
+        os.rename(parts[-1], name, src_dir_fd=parent, dst_dir_fd=target)
+        # A restarted job may have written there in the last moment. The rename itself sets the change time.
+        after = stamp_of_folder(os.fsencode(os.path.join(root, *anchor, name)), cursor.growing)
+        if (after[:2], after[3:]) != (cursor.stamp[:2], cursor.stamp[3:]):
+            os.rename(name, parts[-1], src_dir_fd=target, dst_dir_fd=parent)
+            raise Obstacle(CHANGED)
+    if not anchor:  # here the folders above belong to the iteration too
+        with contextlib.suppress(OSError):
+            for depth in range(len(parts) - 1, 0, -1):
+                with opened(root, parts[: depth - 1]) as parent:
+                    os.rmdir(parts[depth - 1], dir_fd=parent)
+    return (*anchor, name)
+
+
+def empty(root: str, parts: Parts) -> Iterator[None]:
+    """Delete a discarded folder, a file at a time. Raises OSError."""
+    # The daemons of several hosts may share the folder, and another may be at the same work.
+    with contextlib.suppress(FileNotFoundError), opened(root, parts[:-1]) as parent:
+        for _, folders, files, folder in os.fwalk(parts[-1], topdown=False, dir_fd=parent):
+            for name in files:
+                os.unlink(name, dir_fd=folder)
+                yield
+            for name in folders:
+                os.rmdir(name, dir_fd=folder)
+        os.rmdir(parts[-1], dir_fd=parent)
+
+
+def _listing(folder: int) -> dict[str, bool]:
+    """By name: whether it is a regular file."""
+    with os.scandir(folder) as entries:
+        return {entry.name: entry.is_file(follow_symlinks=False) for entry in entries}
+
+
+def _is_unchanged(path: str, cursor: Cursor) -> bool:
+    return not cursor.flaws and stamp_of_folder(os.fsencode(path), cursor.growing) == cursor.stamp
+
+
+def _are_the_dumps(files: set[str], path: str, records: Records, catalog: Catalog) -> bool:
+    tensors = [catalog.tensors[number] for number in set(records.rows["tensor"].tolist())]
+    # A tensor file with a name of the user's choosing is checked, but it may as well be a checkpoint.
+    if any(tensor.op_type == "Tensor" for tensor in tensors):
+        return False
+    others = files - _COMPANIONS - {file[len(path) + 1 :] for file in records.files}
+    return not others or others <= {f"{tensor.op_type}.{tensor.node}.json" for tensor in tensors}  # kernel arguments

@@ -1,0 +1,143 @@
+"""Which iterations pruning must spare, because they are evidence or may yet become so."""
+
+import statistics
+from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from dumpwatch.config import Prune
+from dumpwatch.dumps import msprobe
+from dumpwatch.engine import Engine
+from dumpwatch.engine.rank import Rank
+from dumpwatch.engine.scanner import parts_of
+from dumpwatch.evidence.census import Holding
+
+DATED_BACK = 8
+"""An incident may begin so many iterations before the one that reveals it."""
+PATIENCE_SECONDS = 600.0
+"""How long a silent rank holds back the pruning of the others."""
+
+LATEST = "among the latest"
+INCIDENT = "in or around an incident"
+LAGGING = "waiting for another rank"
+PREVIOUS = "needed by a change condition"
+RECENT = "too recent while the job writes"
+
+Moment = tuple[int, int]
+"""An execution and an iteration."""
+
+
+class _Spared(Struct):
+    """For one rank: the reasons, by the index of the moment and by folder."""
+
+    moments: list[str | None]
+    folders: dict[str, str]
+
+
+class Retention:
+    """It goes by the folders on disk, since the history may have been thinned. Gaps in the numbers do not count."""
+
+    def __init__(self, engine: Engine, now: float) -> None:
+        self._engine = engine
+        self._began = self._now = self._stepped_at = now
+        self._steps = engine.status.checked.iterations
+        self._intervals: deque[float] = deque(maxlen=5)
+        self._moments: dict[int, list[Moment]] = {}
+        self._spared: dict[int, _Spared] = {}
+
+    def observe(self, now: float) -> None:
+        """Call whenever the engine has been at work."""
+        self._now = now
+        self._spared.clear()
+        steps = self._engine.status.checked.iterations
+        if steps > self._steps:
+            if self._steps:
+                self._intervals.append(now - self._stepped_at)
+            self._intervals.extend([0.0] * min(steps - self._steps - 1, 5))
+            self._steps, self._stepped_at = steps, now
+
+    def index(self, holdings: Iterable[Holding]) -> None:
+        """Take note of what is on disk."""
+        moments: dict[int, set[Moment]] = {}
+        for holding in holdings:
+            moments.setdefault(holding.rank, set()).update((each, holding.iteration) for each in holding.executions)
+        self._moments = {rank: sorted(own) for rank, own in moments.items()}
+        self._spared.clear()
+
+    def reason(self, holding: Holding, prune: Prune) -> str | None:
+        """Why an indexed folder must stay. One that holds two executions stays if either must."""
+        rank = self._engine.ranks.get(holding.rank)
+        if rank is None or not rank.heads:
+            return LATEST
+        if rank.number not in self._spared:
+            self._spared[rank.number] = _Spared(self._spare_moments(rank, prune), self._spare_folders(rank, prune))
+        spared, moments = self._spared[rank.number], self._moments[rank.number]
+        for execution in holding.executions:
+            if reason := spared.moments[bisect_left(moments, (execution, holding.iteration))]:
+                return reason
+        if self._is_live() and 0 <= holding.iteration - rank.heads[-1].iteration <= 2:
+            return RECENT  # a restarted job is about to write there again
+        return spared.folders.get("/".join(parts_of(holding.key)))
+
+    def _is_live(self) -> bool:
+        """Whether more iterations are to be expected, going by the job's own pace."""
+        scanner = self._engine.scanner
+        quiet = self._now - max(scanner.found_at.values(), default=self._began)
+        pace = statistics.median_low(self._intervals) if self._intervals else 0
+        return len(scanner.backlog) > 0 or quiet < max(scanner.settle_seconds, 3 * pace)
+
+    def _spare_folders(self, rank: Rank, prune: Prune) -> dict[str, str]:
+        start = len(self._engine.run.path.rstrip("/")) + 1
+        previous = {str(value[0]).rpartition("/")[0] for value in rank.previous.values()}
+        folders = {path[start:].removesuffix(f"/{msprobe.TENSORS}"): PREVIOUS for path in previous}
+        # Around evaluation the numbers go backwards, and then the latest steps are not the highest.
+        for head in rank.heads[-prune.keep_last :]:
+            if not head.settled or rank.totals.steps - head.ordinal <= prune.keep_last:
+                folders |= {"/".join(parts_of(key)): LATEST for key in head.folders}
+        return folders
+
+    def _spare_moments(self, rank: Rank, prune: Prune) -> list[str | None]:
+        engine, moments, around = self._engine, self._moments[rank.number], prune.keep_around_incident
+        reasons: list[str | None] = [None] * len(moments)
+
+        def spare(reason: str, start: int, stop: int) -> None:
+            span = slice(max(start, 0), stop)
+            reasons[span] = [reason] * len(reasons[span])
+
+        self._spare_open_ends(rank, around, spare)
+        spare(LATEST, len(moments) - prune.keep_last, len(moments))
+        for incident in engine.status.incidents:
+            if not incident.pages:
+                continue
+            # The values of a slow job are healthy, however long it stays slow.
+            lasts = incident.kind not in ("stall", "straggler") and incident.last_iteration
+            first, last = sorted((incident.iteration, lasts or incident.iteration))
+            # A rank that joined the job at a restart counts its executions from there.
+            origin = engine.ranks.get(incident.rank, rank)
+            shift = rank.heads[-1].execution - origin.heads[-1].execution if origin.heads else 0
+            for execution in {incident.execution, incident.execution + shift}:
+                start = max(bisect_left(moments, (execution, first)) - around, bisect_left(moments, (execution,)))
+                stop = min(bisect_right(moments, (execution, last)) + around, bisect_left(moments, (execution + 1,)))
+                spare(INCIDENT, start, stop)
+        return reasons
+
+    def _spare_open_ends(self, rank: Rank, around: int, spare: Callable[[str, int, int], None]) -> None:
+        """Spare what would lie around an incident that is yet to be found, on this rank or another."""
+        engine, moments = self._engine, self._moments[rank.number]
+        scanner, execution, live = engine.scanner, rank.heads[-1].execution, self._is_live()
+        for number in {*engine.ranks, *scanner.found_at, *engine.status.missing_ranks}:
+            behind = scanner.backlog.has(number)
+            awaited = behind or self._now - scanner.found_at.get(number, self._began) < PATIENCE_SECONDS
+            heads = engine.ranks[number].heads if number in engine.ranks else []
+            judged = next((head for head in reversed(heads) if head.settled), None)
+            if judged is None:
+                spare(RECENT if number == rank.number else LAGGING, 0, len(moments) if awaited else 0)
+                continue
+            starts = min(judged.execution, execution) if behind or number == rank.number else execution
+            reached = bisect_right(moments, (starts, judged.iteration))
+            if number != rank.number and reached < len(moments) - 1:
+                spare(LAGGING, reached - around - DATED_BACK, len(moments) if awaited else reached + around + 1)
+            elif live:
+                spare(RECENT, reached - around - DATED_BACK, len(moments))
