@@ -1,0 +1,308 @@
+"""Infers the structure of a step from msprobe's records, which store no edges: by order, names and equal values."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpwatch.graph import operators
+from dumpwatch.graph.calls import Calls, signatures
+from dumpwatch.graph.roles import (
+    BACKWARD,
+    CHARTED,
+    HOLDS_BATCH,
+    HOLDS_WEIGHT,
+    IS_LOSS,
+    IS_SCALE,
+    LEFTOVER,
+    TRAINED,
+    UPDATE,
+    Landmarks,
+    Role,
+    Weight,
+)
+from dumpwatch.graph.sources import Frame, open_plain, users_frame
+from dumpwatch.model import Tensor
+from dumpwatch.table import NAN, REQUIRES_GRAD, Rows
+
+MAX_SIDE_FILE_BYTES = 64 << 20
+
+_RECORD = re.compile(r"\.(?:\d+\.(?:for|back)ward|(?:for|back)ward\.\d+|parameters_grad(?:\.\d+)?)$")
+_MODULE = re.compile(r"(?:Module|Cell)\.(?:(.*)\.)?[^.]*\.(?:forward|backward|parameters_grad)(?:\.\d+)?")
+_FRAME = re.compile(r"File (.*?), line (\d{1,9}), in [^\n]*\n?(.*)", re.DOTALL)
+_RECEIVES = re.compile(r"i?recv|broadcast|scatter|(all)?gather.*|reducescatter.*|alltoall.*")
+
+
+def is_record(tensor: Tensor) -> bool:
+    return bool(tensor.label) and _RECORD.search(tensor.node) is not None
+
+
+def is_module(node: str) -> bool:
+    return node.startswith(("Module.", "Cell."))
+
+
+def forward_name(node: str) -> str:
+    """The forward record that a backward record belongs to."""
+    if node.endswith(".backward"):
+        return node.removesuffix("backward") + "forward"
+    return re.sub(r"\.(?:backward|parameters_grad)(?:\.(\d+))?$", lambda end: f".forward.{end[1] or 0}", node)
+
+
+def parameter_name(tensor: Tensor) -> str | None:
+    """`fc1.weight`, for a module's parameter and for its gradient."""
+    module = _MODULE.fullmatch(tensor.node)
+    if not module or not (tensor.label.startswith("parameters.") or ".parameters_grad" in tensor.node):
+        return None
+    own = tensor.label.removeprefix("parameters.")
+    return f"{module[1]}.{own}" if module[1] else own
+
+
+class Inference:
+    """One step's structure. `roles` and `marks` line up with its rows."""
+
+    def __init__(self, rows: Rows, calls: Calls) -> None:
+        self.ids = ids = rows["tensor"].copy()
+        self.legible = bool(rows["layout"].all()) and np.count_nonzero(rows["flags"] & NAN) * 20 <= len(rows)
+        self.certain = self.legible
+        """False if another step with the same calls may tell more: values were alike, unknown or NaN."""
+        self.tries = 1
+        self._calls = calls
+        self._tensors = tensors = [calls.catalog.tensors[i] for i in ids.tolist()]
+        self._call, self._output, self._traits = calls.call[ids], calls.output[ids], calls.traits[ids]
+        self._module = np.array([is_module(tensor.node) for tensor in tensors], bool)
+        self._needs_grad = rows["flags"] & REQUIRES_GRAD != 0
+        self._real = np.array(["float" in layout.dtype for layout in calls.catalog.layouts.values])[rows["layout"]]
+        derivative = np.array([".backward" in t.node or ".parameters_grad" in t.node for t in tensors], bool)
+        # A step may hold several forward and backward passes. What follows the last one belongs to the optimizer.
+        after = np.zeros(len(ids), bool)
+        if derivative.any():
+            after[np.flatnonzero(derivative)[-1] + 1 :] = True
+            later_pass = np.flatnonzero(after & (self._module | (self._traits & operators.WEIGHTED != 0)))
+            after[later_pass[0] if len(later_pass) else len(ids) :] = False
+        forward = ~derivative & ~after
+        self.roles = np.zeros(len(ids), np.uint8)
+        self.roles[forward & self._output & self._real] = Role.ACTIVATION
+        self.roles[derivative] = Role.GRADIENT
+        self.marks = np.where(forward, CHARTED, CHARTED | BACKWARD).astype(np.uint16)
+
+        values = signatures(rows)
+        producer = self._link(values)
+        self._mark_buffers()
+        unproduced = forward & ~self._output & (producer < 0) & (self.marks & LEFTOVER == 0)
+        weights = self._find_weights(rows, unproduced & self._real, forward, after)
+        self._mark_batch(values, unproduced & ~self._needs_grad & (self.marks & HOLDS_WEIGHT == 0))
+        loss, scale = self._find_loss(rows, forward, derivative, producer)
+        self.trains, self.updates = bool(derivative.any()), bool((self.marks & UPDATE).any())
+        self.landmarks = Landmarks([self._weight(*rows, scaled=scale is not None) for rows in weights], loss, scale)
+        del self._tensors, self._call, self._output, self._traits, self._module, self._needs_grad, self._real
+
+    def _link(self, values: NDArray[np.uint64]) -> NDArray[np.intp]:
+        """For each input, the first output before it with the same values, or -1."""
+        outputs = np.flatnonzero(self._output)
+        if not len(outputs):
+            return np.full(len(values), -1)
+        distinct, first = np.unique(values[outputs], return_index=True)
+        place = np.searchsorted(distinct, values).clip(max=len(distinct) - 1)
+        source = outputs[first[place]]
+        return np.where((distinct[place] == values) & (source < np.arange(len(values))), source, -1)
+
+    def _mark_buffers(self) -> None:
+        self.marks[self._output & (self._traits & operators.ALLOCATES != 0)] |= LEFTOVER
+        for at, tensor in enumerate(self._tensors):
+            label = tensor.label
+            if tensor.node.startswith("Distributed."):
+                name = operators.plain(tensor.op_type)
+                first = label.startswith(("input_args.0", "input_kwargs.output", "input_kwargs.tensor_list"))
+                into = first or (label == "input_kwargs.tensor" and "gather" not in name)
+                if name == "gather":
+                    into = label.startswith(("input_args.1", "input_kwargs.gather_list"))
+                if name == "irecv" or (tensor.io == "input" and into and _RECEIVES.fullmatch(name)):
+                    self.marks[at] |= LEFTOVER
+            elif label == "input_kwargs.out" or (label == "input_args.0" and self._traits[at] & operators.OVERWRITES):
+                self.marks[at] |= LEFTOVER
+
+    def _find_weights(
+        self, rows: Rows, unproduced: NDArray[np.bool_], forward: NDArray[np.bool_], after: NDArray[np.bool_]
+    ) -> list[tuple[int, int | None, int | None, int | None]]:
+        """For each weight, the rows of its value, its module's gradient, its applied gradient and its update."""
+        tensors = self._tensors
+        values = signatures(rows, ("mean", "l2", "layout")).tolist()
+        named: dict[str, int] = {}
+        gradients: dict[str, int] = {}
+        for at in np.flatnonzero(self._module & self._real).tolist():
+            if name := parameter_name(tensors[at]):
+                (named if forward[at] else gradients).setdefault(name, at)
+                if forward[at]:
+                    self.roles[at] = Role.WEIGHT
+        written = {values[at] for at, _ in self._writes(after)}
+        known = {values[at] for at in named.values()}
+        found = list(named.values())
+        pytorch = self._needs_grad.any()
+        for at in np.flatnonzero(unproduced & ~self._module).tolist():
+            label = tensors[at].label
+            data = 3 if self._traits[at] & operators.SOFTMAX else 1  # attention takes query, key and value
+            by_place = self._traits[at] & operators.WEIGHTED and tensors[at].slot >= data and "mask" not in label
+            by_update = self._needs_grad[at] and values[at] in written
+            if by_place or by_update or values[at] in known:
+                self.marks[at] |= HOLDS_WEIGHT
+                if values[at] not in known and (self._needs_grad[at] or not pytorch):
+                    self.roles[at] = Role.WEIGHT
+                    found.append(at)
+        self.marks[self.roles == Role.WEIGHT] |= HOLDS_WEIGHT
+        self.marks[(self.marks & HOLDS_WEIGHT != 0) & (self._needs_grad | (not pytorch))] |= TRAINED
+
+        updates = self._find_updates(rows, values, sorted(found), after)
+        # An operator's argument is the same weight as an earlier one if it has its values and no update of its own.
+        seen: set[int] = set()
+        names = {at: name for name, at in named.items()}
+        weights = []
+        for at in sorted(found):
+            if at in names or at in updates or values[at] not in seen:
+                weights.append((at, gradients.get(names.get(at, "")), *updates.get(at, (None, None))))
+            else:
+                self.certain = False
+            seen.add(values[at])
+        return weights
+
+    def _writes(self, after: NDArray[np.bool_]) -> Iterator[tuple[int, int]]:
+        """The target and the result of each call that the optimizer makes in place."""
+        first: dict[int, int] = {}
+        for at in np.flatnonzero(after & self._real).tolist():
+            start = first.setdefault(self._call[at], at)
+            name = self._tensors[at].op_type
+            in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+            if in_place and self._output[at] and not self._output[start] and self._tensors[at].slot == 0:
+                yield start, at
+
+    def _find_updates(
+        self, rows: Rows, values: list[int], weights: list[int], after: NDArray[np.bool_]
+    ) -> dict[int, tuple[int | None, int]]:
+        """By a weight's row, those of its applied gradient and of its last update."""
+        waiting: dict[int, deque[int]] = {}
+        for at in weights:
+            waiting.setdefault(values[at], deque()).append(at)
+        writes = list(self._writes(after))
+        targets = {target for target, _ in writes}
+        last: dict[int, int] = {}
+        for target, result in writes:
+            queue = waiting.get(values[target])
+            # A write through `.data` needs no gradient, so only its values tell; zeros may be the optimizer's own.
+            if not (self._needs_grad[target] or (queue and rows["min"][target] < rows["max"][target])):
+                continue
+            self.marks[target : result + 1] |= UPDATE
+            self.marks[[target, result]] |= HOLDS_WEIGHT | TRAINED
+            if queue:
+                self.certain &= len(queue) == 1
+                weight = queue.popleft()
+                waiting.setdefault(values[result], deque()).appendleft(weight)
+                last[weight] = result
+        updates: dict[int, tuple[int | None, int]] = {}
+        start, layouts = int(after.argmax()), rows["layout"].tolist()
+        for weight, end in sorted(last.items(), key=lambda item: item[1]):
+            # The first tensor of its shape that the optimizer reads without writing, since the previous weight.
+            reads = (at for at in range(start, end) if layouts[at] == layouts[weight] and not self._output[at])
+            gradient = next((at for at in reads if at not in targets and not self._needs_grad[at]), None)
+            updates[weight], start = (gradient, end), end
+            if gradient is not None:
+                self.roles[gradient] = Role.GRADIENT
+        return updates
+
+    def _weight(self, value: int, raw: int | None, applied: int | None, update: int | None, scaled: bool) -> Weight:
+        # A module's gradient has a name that every step shares, but still carries the loss scale.
+        gradient = applied if raw is None or (scaled and applied is not None) else raw
+        ids = [None if at is None else int(self.ids[at]) for at in (gradient, update)]
+        return Weight(int(self.ids[value]), None, ids[0], None, ids[1])
+
+    def _mark_batch(self, values: NDArray[np.uint64], candidates: NDArray[np.bool_]) -> None:
+        """Data that no recorded call made. Between modules, it may be from an operator that was not recorded."""
+        if self._module.all():
+            entry = (self._call == self._call[0]) | (self._traits & operators.LOSS != 0)
+            candidates &= np.isin(values, values[candidates & entry])
+        else:
+            candidates &= np.isin(values, values[candidates & ~self._module]) | (self._call == self._call[0])
+        self.marks[candidates] |= HOLDS_BATCH
+        rows = np.flatnonzero(candidates)
+        self.roles[rows[np.unique(values[rows], return_index=True)[1]]] = Role.BATCH
+
+    def _find_loss(
+        self, rows: Rows, forward: NDArray[np.bool_], derivative: NDArray[np.bool_], producer: NDArray[np.intp]
+    ) -> tuple[int | None, int | None]:
+        """The numbers of the loss, which is where the backward pass starts, and of the scale applied to it."""
+        scalar = self._real & (rows["count"] == 1)
+        results = np.flatnonzero(scalar & forward & self._output)
+        named = results[self._traits[results] & operators.LOSS != 0]
+        loss, scale = (int(named[-1]) if len(named) else None), None
+        if derivative.any():
+            seeds = np.flatnonzero(derivative & ~self._output & ~self._module)
+            seed = int(seeds[0] if len(seeds) else np.argmax(derivative & ~self._output))
+            start = self._calls.named(0, forward_name(self._tensors[seed].node))
+            own = results[self._call[results] == start]
+            before = results[(results < seed) & self._needs_grad[results]]
+            if scalar[seed] and (len(own) or len(before)):
+                loss = int(own[-1] if len(own) else before[-1])
+            elif loss is None and len(before):
+                loss = int(before[-1])
+            if scalar[seed] and _is_scale(rows["max"][seed]):
+                scale = seed
+        for _ in range(4):
+            if loss is None or not self._traits[loss] & operators.SCALES:
+                break
+            inputs = np.flatnonzero((self._call == self._call[loss]) & ~self._output & scalar).tolist()
+            made = [at for at in inputs if producer[at] >= 0 and self._needs_grad[at] == self._needs_grad[loss]]
+            given = [at for at in inputs if at not in made]
+            multiplies = "mul" in self._tensors[loss].op_type
+            if len(made) != 1 or not multiplies:
+                break
+            with np.errstate(all="ignore"):
+                factor = rows["max"][given[0]] if given else rows["max"][loss] / rows["max"][made[0]]
+            if not (_is_scale(factor) or (given and np.frexp(factor)[0] == 0.5)):
+                break
+            self.marks[self._call == self._call[loss]] |= BACKWARD
+            seeded = np.flatnonzero(derivative & self._output & scalar)[:1].tolist()
+            scale = next(iter(given or seeded), None)
+            loss = int(producer[made[0]])
+        if loss is not None:
+            self.roles[loss] = Role.LOSS
+            self.marks[loss] |= IS_LOSS
+        if scale is not None:
+            self.marks[scale] |= IS_SCALE
+            self.roles[scale], self.marks[scale] = Role.UNKNOWN, self.marks[scale] & ~np.uint16(HOLDS_BATCH)
+        return (None if loss is None else int(self.ids[loss])), (None if scale is None else int(self.ids[scale]))
+
+
+def _is_scale(factor: float) -> bool:
+    return bool(factor >= 16 and np.isfinite(factor) and abs(np.log2(factor) - round(np.log2(factor))) < 0.01)
+
+
+def frame(folder: str, node: str) -> Frame | None:
+    """From `stack.json`, which lists frames by name, or groups the names that share them."""
+    wanted = forward_name(node)
+    stacks = _side_file(os.path.join(folder, "stack.json"))
+    frames = stacks.get(wanted)
+    if frames is None:
+        groups = (group for group in stacks.values() if isinstance(group, list) and len(group) == 2)
+        frames = next((shared for names, shared in groups if isinstance(names, list) and wanted in names), None)
+    if not isinstance(frames, list):
+        return None
+    matches = (_FRAME.match(text[:4096]) for text in frames if isinstance(text, str))
+    return users_frame(Frame(match[1], int(match[2]), match[3].strip()) for match in matches if match)
+
+
+def enclosing(folder: str, node: str) -> str | None:
+    """From `construct.json`: the module that a call ran inside."""
+    parent = _side_file(os.path.join(folder, "construct.json")).get(node)
+    if isinstance(parent, list) and parent:
+        parent = parent[0]
+    return parent if isinstance(parent, str) else None
+
+
+def _side_file(path: str) -> dict[str, object]:
+    try:
+        with open_plain(path, MAX_SIDE_FILE_BYTES) as file:
+            return msgspec.json.decode(file.read().removeprefix(b"\xef\xbb\xbf"), type=dict[str, object])
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return {}

@@ -1,0 +1,102 @@
+"""What is known of operator types, whichever framework spells them."""
+
+import re
+from functools import lru_cache
+
+SOFTMAX = 1
+"""Gives no weight to minus infinity, so it absorbs a mask."""
+FILLS = 2
+"""Puts a given value in chosen places, which makes a mask or takes a bad value out."""
+MIXES = 4
+"""Sums products of its inputs. No mask is made so, and none survives it."""
+WEIGHTED = 8
+"""Takes data first and weights after it."""
+LOSS = 16
+REDUCES = 32
+CHECKS = 64
+"""Asks whether its input is finite."""
+VIEW = 128
+"""Hands on its input's values, perhaps only some of them or in another type."""
+COLLECTIVE = 256
+OVERWRITES = 512
+"""Does not read what its first argument held."""
+ALLOCATES = 1024
+"""Its output is uninitialised."""
+GRADIENT = 2048
+SCALES = 4096
+ADDS = 8192
+FETCHES = 16384
+"""Takes the batch from the data queue."""
+ACTIVATES = 32768
+
+# Matched against the type in lower case, with no underscores and no suffix such as `Ext` or `V2`.
+_TRAITS = {
+    SOFTMAX: r".*softmax(?!grad|backward).*|.*attention(?!.*grad).*|logsumexp|(sparse)?crossentropy(loss)?",
+    FILLS: r"select|where|maskedfill|fill|full(like)?|newfull|tri[ul]|filldiagonal|indexfill|setitem|nantonum"
+    r"|(constant)?pad|scatter(value)?",
+    MIXES: r"(batch)?matmul|r?matmul|b?mm|b?addb?mm|baddbmm|(bi)?linear|dense|einsum|conv(transpose)?\dd(transpose)?",
+    WEIGHTED: r"(bi)?linear|dense|conv(transpose)?\dd(transpose)?|embedding(bag)?|(layer|batch|group|instance|rms)norm"
+    r"|prelu|multiheadattentionforward",
+    LOSS: r".*loss|.*crossentropy(withlogits)?|kldiv",
+    REDUCES: r"(reduce)?(mean|sum)",
+    CHECKS: r"is(finite|nan|inf)|allfinite|(npuget)?floatstatus|.*nonfinitecheck.*",
+    VIEW: r"reshape(as)?|view(as)?|flatten|(un)?squeeze|expand(dims|as)?|transpose|permute|t|contiguous|clone|detach"
+    r"|getitem|(strided)?slice|narrow|chunk|split|unbind|tile|broadcastto|identity|cast|to|type(as)?|float|half|double"
+    r"|bfloat16|transdata|tensormove|stopgradient",
+    COLLECTIVE: r"(dist(comm)?)?(all(reduce|gather|to)|reducescatter|neighborexchange|batchisend).*|broadcast|i?recv"
+    r"|receive|i?send",
+    OVERWRITES: r"(inplace)?(fill|zero|copy|normal|uniform|bernoulli|random|exponential)|setitem|.*like|new[a-z]+",
+    ALLOCATES: r"(new)?empty(like|strided)?",
+    GRADIENT: r".*(?<!stop)(?<!ada)grad|.*backprop.*|.*backward.*",
+    SCALES: r"[ir]?(mul|muls|multiply|div|divs|divide|realdiv|truediv)",
+    ADDS: r"[ir]?add[ns]?",
+    FETCHES: r"(dynamic)?getnext",
+    ACTIVATES: r"(p|leaky)?relu6?|(fast)?gelu|[sc]?elu|silu|mish|h?swish|(h|log)?sigmoid|tanh|(log)?softmax",
+}
+_PATTERNS = [(trait, re.compile(pattern)) for trait, pattern in _TRAITS.items()]
+
+_UPDATES = {
+    (1, 2): "SGD",
+    (2, 1): "ApplyGradientDescent",
+    (2, None): "SparseApplyAdagrad SparseApplyAdagradV2",
+    (3, 2): "ApplyMomentum ApplyKerasMomentum SparseApplyMomentum ApplyAdagrad ApplyAdagradV2",
+    (3, 4): "ApplyFtrl ApplyAdagradDA",
+    (3, None): "FusedSparseFtrl SparseApplyFtrl SparseApplyFtrlV2",
+    (4, 1): "ApplyProximalGradientDescent SparseApplyProximalGradientDescent",
+    (4, 3): "ApplyRMSProp SparseApplyRMSProp",
+    (4, 5): "ApplyCenteredRMSProp",
+    (4, 6): "AdamW",
+    (5, 2): "ApplyProximalAdagrad SparseApplyProximalAdagrad FusedSparseProximalAdagrad",
+    (5, 3): "SparseApplyAdadelta",
+    (6, 2): "ApplyAddSign ApplyPowerSign",
+    (6, 3): "ApplyAdadelta",
+    (7, 6): "ApplyAdamWithAmsgrad",
+    (8, 3): "AdamWeightDecay FusedCastAdamWeightDecay",
+    (8, 4): "ApplyAdaMax",
+    (9, 3): "Lamb",
+    (9, 5): "Adam ApplyAdam FusedSparseAdam FusedSparseLazyAdam",
+    (10, 5): "ApplyAdamW",
+    (10, 6): "ApplyAdamWithAmsgradV2",
+}
+UPDATES: dict[str, tuple[int, int | None]] = {op: slots for slots, ops in _UPDATES.items() for op in ops.split()}
+"""MindSpore's fused optimizers, with the inputs that take the gradient and the rate. Input 0 is the weight."""
+
+RETURNS_WEIGHT = frozenset({"ApplyMomentum"})
+"""The fused optimizers whose output is known to be the updated weight. The others may leave any memory there."""
+
+
+@lru_cache(4096)
+def plain(op_type: str) -> str:
+    """`__truediv__`, `masked_fill_` and `SumExt` as `truediv`, `maskedfill` and `sum`."""
+    return re.sub(r"(?<=[a-z\d])(Ext|V\d|View)+$", "", op_type[:200]).replace("_", "").lower()
+
+
+@lru_cache(4096)
+def traits(op_type: str) -> int:
+    name = plain(op_type)
+    return sum(trait for trait, pattern in _PATTERNS if pattern.fullmatch(name))
+
+
+def assigns(op_type: str) -> bool:
+    """Whether a MindSpore operator stores into its first input."""
+    return op_type in UPDATES or op_type.startswith(("Assign", "Inplace", "Scatter", "Apply", "SparseApply"))

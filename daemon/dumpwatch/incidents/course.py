@@ -1,0 +1,144 @@
+"""The course of one rank's job: takes in each step, and opens, continues and closes its episodes."""
+
+import copy
+from collections.abc import Mapping
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dumpwatch.graph import Graph
+from dumpwatch.graph.roles import HOLDS_WEIGHT, IS_PARAMETER
+from dumpwatch.incidents import alarms, scaler
+from dumpwatch.incidents.episodes import FORGET_STEPS, Episode, Memory
+from dumpwatch.incidents.ignore import Ignores
+from dumpwatch.incidents.non_finite import Examination
+from dumpwatch.model import Severity
+from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE, OVERFLOW_RECORD, Step
+
+_SOURCE_STEPS = 2
+"""msprobe writes `stack.json` after `dump.json`, so a source line is looked for in this many later steps too."""
+
+
+class Rules(Struct, frozen=True):
+    ignores: Ignores
+    severities: Mapping[str, Severity]
+    """Of the user's watchpoints."""
+
+
+class Course:
+    def __init__(self, graph: Graph, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory()
+        self._graph = graph
+        self._shown = self.memory
+        self._harmed_at: tuple[int, int, int] | None = None
+        """The execution, iteration and rows of the last preview, if it found harm with a certain origin."""
+
+    @property
+    def episodes(self) -> tuple[Episode, ...]:
+        """As they stand with the newest step."""
+        shown = self._shown
+        return (*shown.episodes, shown.series.episode) if shown.series else shown.episodes
+
+    @property
+    def execution(self) -> int:
+        return self._shown.execution
+
+    @property
+    def since(self) -> tuple[int, int] | None:
+        return self._shown.since
+
+    def settle(self, step: Step, rules: Rules) -> None:
+        self._graph.observe(step.rows)
+        self._take(self.memory, step, rules, whole=True)
+        self._shown, self._harmed_at = self.memory, None
+
+    def preview(self, step: Step, rules: Rules) -> None:
+        # Once harm is found, the rest of the step adds little, and tracing it after every piece would be quadratic.
+        last = self._harmed_at
+        if last and last[:2] == (step.execution, step.iteration) and last[2] > 2000 and len(step.rows) < 2 * last[2]:
+            return
+        self._shown = copy.copy(self.memory)
+        harmed = self._take(self._shown, step, rules, whole=False)
+        self._harmed_at = (step.execution, step.iteration, len(step.rows)) if harmed else None
+
+    def _take(self, memory: Memory, step: Step, rules: Rules, whole: bool) -> bool:
+        graph, rows = self._graph, step.rows
+        if step.execution != memory.execution:
+            _restart(memory, step)
+        if not len(rows):
+            return False
+        memory.steps += 1
+        flags = int(np.bitwise_or.reduce(rows["flags"]))
+        look = Examination(memory, step, graph, rules.ignores, whole)
+        if flags & NON_FINITE:
+            look.run(np.flatnonzero(rows["flags"] & NON_FINITE))
+        if flags & OVERFLOW_RECORD:
+            origin = alarms.overflow_records(memory, step, graph, rules.ignores)
+            if origin and not look.overflowed and not look.harmed:
+                look.overflowed = memory.has_skipped = True
+                scale = rows["max"][rows["tensor"] == graph.scale()]
+                known = float(scale[0]) if len(scale) and np.isfinite(scale[0]) else None
+                scaler.overflow(memory, step, graph, origin, 1, known, whole)
+        if step.hits:
+            alarms.watchpoint_hits(memory, step, graph, rules.severities, rules.ignores)
+        if whole:
+            self._conclude(memory, step, look)
+        return look.harmed
+
+    def _conclude(self, memory: Memory, step: Step, look: Examination) -> None:
+        graph, rows = self._graph, step.rows
+        if look.harmed:
+            scaler.finish(memory)
+            memory.suspect = None
+        elif not look.overflowed:
+            scaler.train(memory, step, graph)
+        for at, episode in enumerate(memory.episodes):
+            if episode.is_open:
+                if episode.last_step < memory.steps and self._has_recovered(memory, episode, step):
+                    episode = episode.closed()
+                memory.put(at, self._with_source(memory, episode, step))
+        stored = HOLDS_WEIGHT | IS_PARAMETER
+        memory.intact = not look.ruined and bool((graph.marks(rows) & stored == stored).any())
+        graphs = graph.calls.graph[rows["tensor"]]
+        if graphs[0] not in memory.graphs or (graphs != graphs[0]).any():
+            memory.graphs |= set(np.unique(graphs).tolist())
+        if memory.iteration is not None and (gap := step.iteration - memory.iteration) > 0:
+            memory.stride = min(memory.stride or gap, gap)
+        memory.iteration = step.iteration
+
+    def _has_recovered(self, memory: Memory, episode: Episode, step: Step) -> bool:
+        """Unchecked data is no recovery: the step must show the tensor that showed the fault."""
+        rows = step.rows
+        if episode.harm & HOLDS_WEIGHT:
+            shown = rows["flags"][self._graph.marks(rows) & HOLDS_WEIGHT != 0]
+            if len(shown):
+                return not (shown & FINITENESS_UNKNOWN).any() and not step.missing
+        elif episode.witness < 0 or memory.steps - episode.last_step >= FORGET_STEPS:
+            return True
+        shown = rows["flags"][rows["tensor"] == episode.witness]
+        return bool(len(shown)) and (episode.family == "other" or not (shown & (NON_FINITE | FINITENESS_UNKNOWN)).any())
+
+    def _with_source(self, memory: Memory, episode: Episode, step: Step) -> Episode:
+        origin, incident = episode.origin, episode.incident
+        recent = 0 < memory.steps - episode.first_step <= _SOURCE_STEPS
+        if incident.source or not (
+            recent and incident.pages and self._graph.recorded and origin and origin.tensor >= 0
+        ):
+            return episode
+        frame = self._graph.frame(origin.tensor, step.folders[-1] if step.folders else "")
+        return replace(episode, incident=replace(incident, source=frame.place)) if frame else episode
+
+
+def _restart(memory: Memory, step: Step) -> None:
+    """The job has started again: whatever was open is over, and nothing is known of the new one."""
+    scaler.finish(memory)
+    fresh = Memory(
+        since=memory.since or (step.execution, step.iteration),
+        execution=step.execution,
+        steps=memory.steps,
+        stride=memory.stride,
+        episodes=tuple(episode.closed() for episode in memory.episodes),
+    )
+    for name in Memory.__struct_fields__:
+        setattr(memory, name, getattr(fresh, name))

@@ -1,0 +1,65 @@
+"""What became of each non-finite value of a step."""
+
+from typing import Literal
+
+import numpy as np
+
+from dumpwatch.graph.operators import CHECKS, FILLS, MIXES, OVERWRITES, SOFTMAX, plain
+from dumpwatch.graph.roles import BACKWARD, CHARTED, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, IS_SCALE, UPDATE
+from dumpwatch.incidents.tracing import Root, Trace
+from dumpwatch.table import NAN, NEG_INF, NON_FINITE
+
+Fate = Literal["harm", "unknown", "absorbed", "overflow", "mask", "buffer", "pending"]
+"""An overflow is in gradients that were not seen to be applied. Pending is for a step that is not over."""
+
+
+class Outcome:
+    """What a step in which nothing was harmed shows of its loss, its weights and its update."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        rows, marks = trace.rows, trace.marks
+        self._flags = rows["flags"] & NON_FINITE
+        self.updated = bool((marks & UPDATE).any())
+        self.weights_after = bool((marks & (HOLDS_WEIGHT | IS_PARAMETER) == HOLDS_WEIGHT | IS_PARAMETER).any())
+        self.loss_shown = bool((marks & IS_LOSS).any())
+        scales = rows["max"][marks & IS_SCALE != 0]
+        self.scale = float(scales[0]) if len(scales) and np.isfinite(scales[0]) else None
+        self.scaled = self.scale is not None or trace.graph.is_scaled()
+        graphs = trace.graph.calls.graph[trace.ids]
+        self._graphs = graphs
+        self._with_loss = set(graphs[marks & (IS_LOSS | CHARTED) == IS_LOSS | CHARTED].tolist())
+        self._with_gradients = trace.graph.recorded and bool((marks & BACKWARD).any())
+
+    def fate(self, root: Root) -> Fate:
+        trace = self._trace
+        for _ in range(100):
+            if not root.joined or root.ends or root.absorbers or root.softmaxed or not root.joined.mask:
+                break
+            root = root.joined  # two masks were added together
+        traits = int(trace.traits[root.named])
+        overwritten = root.absorbers and all(trace.traits[row] & OVERWRITES for row in root.absorbers)
+        if root.source == "buffer" or (overwritten and not root.computed_with and not trace.output[root.row]):
+            return "buffer"
+        kinds = np.bitwise_or.reduce(self._flags[root.rows])
+        charted = int(self._graphs[root.row]) in self._with_loss or (self._with_gradients and not root.backward)
+        overflows = traits & MIXES or plain(trace.tensor(root.named).op_type) in ("exp", "pow", "square")
+        if not kinds & NAN and root.softmaxed and (root.mask or not overflows):
+            return "mask"
+        if kinds == NEG_INF and root.mask:
+            contained = charted or root.joined or (root.absorbers and not root.ends)
+            if contained or traits & SOFTMAX or trace.graph.ends_in_softmax(int(trace.ids[root.named])):
+                return "mask"
+        if root.backward and (root.ends or root.checked) and (not self.updated or (root.checked and self.scaled)):
+            return "overflow"
+        deliberate = all(trace.traits[row] & (FILLS | CHECKS | SOFTMAX) for row in root.absorbers)
+        taken = root.absorbers and not root.ends
+        if charted or (taken and (deliberate or self.loss_shown or self.weights_after or self.updated)):
+            return "absorbed"
+        return "unknown"
+
+    def is_pending(self, root: Root) -> bool:
+        """Whether the rest of the step could still show the value to be harmless."""
+        if root.backward or (self.scaled and root.source != "batch") or self._flags[root.row] == NEG_INF:
+            return True
+        return not root.computed_with and not self._trace.output[root.row]  # perhaps a buffer about to be filled

@@ -1,0 +1,249 @@
+"""Judges one rank's non-finite values by their consequences, step by step."""
+
+from collections import Counter
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from dumpwatch.graph import Graph
+from dumpwatch.graph.roles import BACKWARD, HOLDS_WEIGHT
+from dumpwatch.incidents import scaler
+from dumpwatch.incidents.episodes import RELAPSE_STEPS, Episode, Family, Memory, Origin
+from dumpwatch.incidents.explain import explain, harmed, tell
+from dumpwatch.incidents.fates import Fate, Outcome
+from dumpwatch.incidents.ignore import Ignores
+from dumpwatch.incidents.tracing import Root, Trace, harmful
+from dumpwatch.table import NON_FINITE, Step
+
+MAX_USUAL = 50_000
+
+
+class Examination:
+    """One look at a step that holds non-finite values. `whole` is false for a step that is not over."""
+
+    def __init__(self, memory: Memory, step: Step, graph: Graph, ignores: Ignores, whole: bool) -> None:
+        self.memory, self.step, self.graph, self.ignores, self.whole = memory, step, graph, ignores, whole
+        self.overflowed = False
+        self.ruined = False
+        self.harmed = False
+
+    def run(self, bad: NDArray[np.intp]) -> None:
+        memory, rows = self.memory, self.step.rows
+        if self._is_all_usual(bad):
+            return
+        if not self.whole:
+            self.graph.observe(rows, whole=False)
+        marks = self.graph.marks(rows, closely=True)
+        harm = harmful(rows, marks, self.graph)
+        reached = int(np.bitwise_or.reduce(marks[harm]))
+        self.harmed, self.ruined = bool(len(harm)), bool(reached & HOLDS_WEIGHT)
+        for at in memory.find("harm")[:1] if len(harm) else ():
+            episode = memory.episodes[at]
+            if episode.is_open and (episode.harm & HOLDS_WEIGHT or not self.ignores.covers(episode.incident)):
+                self._continue_harm(at, len(bad), reached)
+                return
+        # What comes after the first harm follows from it, and may be most of the step.
+        until = int(harm[0]) if len(harm) and not self.ignores else len(rows) - 1
+        intact = memory.intact and memory.iteration == self.step.iteration - 1
+        trace = Trace(rows, marks, self.graph, memory.usual, intact, until)
+        if len(harm):
+            self._judge_harm(trace, harm.tolist(), reached, len(bad))
+        else:
+            self._judge_rest(trace)
+
+    def _is_all_usual(self, bad: NDArray[np.intp]) -> bool:
+        """The same harmless values as before need no second look."""
+        usual, rows = self.memory.usual, self.step.rows
+        if len(bad) > 4 * len(usual) + 1000:
+            return False
+        counts: Counter[Family] = Counter()
+        for tensor, flags in zip(rows["tensor"][bad].tolist(), rows["flags"][bad].tolist(), strict=True):
+            known = usual.get(tensor)
+            if known is None or flags & NON_FINITE & ~known[0]:
+                return False
+            counts[known[1]] += 1
+        places = [(self._recent_warning() if f == "new" else next(iter(self.memory.find(f)), None)) for f in counts]
+        if None in places:
+            return False
+        for at, hits in zip(places, counts.values(), strict=True):
+            self._continue(at or 0, hits)
+        return True
+
+    def _recent_warning(self) -> int | None:
+        """What was new to the run stays a warning for as long as it goes on. After a pause it is known."""
+        for at in self.memory.find("new")[:1]:
+            if self.memory.steps - self.memory.episodes[at].last_step <= RELAPSE_STEPS + 1:
+                return at
+        return None
+
+    def _continue(self, at: int, hits: int) -> None:
+        memory = self.memory
+        memory.put(at, memory.episodes[at].continued(memory.steps, self.step.iteration, hits))
+
+    def _continue_harm(self, at: int, hits: int, reached: int) -> None:
+        episode = self.memory.episodes[at].continued(self.memory.steps, self.step.iteration, hits)
+        origin, incident = episode.origin, episode.incident
+        if origin and harmed(reached | episode.harm) != harmed(episode.harm) and reached & ~episode.harm & HOLDS_WEIGHT:
+            story = (*incident.story, f"By iteration {self.step.iteration} the weights were ruined.")
+            summary = tell(origin, "harm", "critical", reached | episode.harm).summary
+            episode = replace(episode, incident=replace(incident, summary=summary, story=story))
+        self.memory.put(at, replace(episode, harm=episode.harm | reached))
+
+    def _explain(self, trace: Trace, root: Root, end: int | None = None) -> Origin:
+        return explain(trace, root, self.step, end, self.memory.iteration)
+
+    def _episode(self, family: Family, origin: Origin, fate: Fate, hits: int, witness: int, harm: int = 0) -> Episode:
+        severity = "critical" if family == "harm" else "warning" if family in ("unknown", "new") else "info"
+        incident = replace(tell(origin, fate, severity, harm), hits=hits)  # type: ignore[arg-type]
+        steps = self.memory.steps
+        return Episode(
+            family=family,
+            incident=incident,
+            origin=origin,
+            witness=witness,
+            harm=harm,
+            first_step=steps,
+            last_step=steps,
+        )
+
+    def _is_ignored(self, trace: Trace, root: Root) -> bool:
+        tensor = trace.tensor(root.named)
+        return bool(self.ignores.match("non_finite", self.step.rank, tensor.graph, tensor.node, tensor.op_type))
+
+    def _judge_harm(self, trace: Trace, harm: list[int], reached: int, hits: int) -> None:
+        memory = self.memory
+        ends: dict[Root, int] = {}
+        for row in harm:
+            if row in trace.root_of:
+                ends.setdefault(trace.root_of[row], row)
+        suspects = list(ends)
+        if not self.graph.recorded and not self.graph.files():
+            # Edges are guessed here, so an earlier value that nothing took may be the one that did the harm.
+            suspects += [root for root in trace.roots if root.live and root.ends and not root.softmaxed]
+        root = min(suspects, key=lambda root: (self._is_ignored(trace, root), not root.live, root.row))
+        end = ends.get(root, harm[0])
+        node, witness = trace.tensor(root.named).node, int(trace.ids[end])
+        inherited = root.source in ("weights", "unknown")
+
+        same = [at for at in memory.find("harm") if memory.episodes[at].incident.node == node]
+        if (at := memory.relapse(same)) is not None:
+            self._continue_harm(at, hits, reached)
+            return
+        for at in memory.find("unknown", "new"):
+            earlier = memory.episodes[at]
+            recent = earlier.family == "unknown" and (inherited or memory.steps - earlier.first_step <= RELAPSE_STEPS)
+            leads = earlier.incident.node == node or (recent and not self.ignores.covers(earlier.incident))
+            if earlier.is_open and earlier.origin and leads:
+                self._escalate(at, earlier.origin, earlier.incident.hits + hits, witness, reached)
+                return
+        suspect = memory.suspect
+        if suspect and (root.source == "weights" or (inherited and not self.graph.is_scaled())):
+            # The gradients of the last overflow were applied after all.
+            if memory.series and memory.series.steps == 1:
+                hits, memory.series = hits + memory.series.episode.incident.hits, None
+            self._escalate(None, suspect, hits, witness, reached)
+            return
+        memory.put(None, self._episode("harm", self._explain(trace, root, end), "harm", hits, witness, reached))
+
+    def _escalate(self, at: int | None, origin: Origin, hits: int, witness: int, reached: int) -> None:
+        episode = self._episode("harm", origin, "harm", hits, witness, reached)
+        story = (*episode.incident.story, f"By iteration {self.step.iteration} it had reached {harmed(reached)}.")
+        incident = replace(episode.incident, story=story, last_iteration=self.step.iteration)
+        self.memory.put(at, replace(episode, incident=incident))
+
+    def _judge_rest(self, trace: Trace) -> None:
+        outcome = Outcome(trace)
+        sorted_roots: dict[tuple[Family, bool], list[Root]] = {}
+        for root in trace.roots:
+            family = self._family(trace, outcome, root)
+            ignored = family in ("unknown", "new") and self._is_ignored(trace, root)
+            sorted_roots.setdefault((family, ignored), []).append(root)
+        for (family, _), roots in sorted_roots.items():
+            hits = sum(len(root.rows) for root in roots)
+            # A value that arrived and spoilt nothing says less than one that an operator gave.
+            first = min(roots, key=lambda root: (root.usual, not trace.output[root.named], root.row))
+            if family == "skipped":
+                self.overflowed = True
+                self._overflow(trace, outcome, first, hits)
+            elif family in ("unknown", "new"):
+                self._warn(trace, family, first, hits)
+            elif family != "pending" and (places := self.memory.find(family)):
+                self._continue(places[0], hits)
+            elif family != "pending" or not self._has_open_fault():
+                fate: Fate = family  # type: ignore[assignment]
+                origin = self._explain(trace, first)
+                self.memory.put(None, self._episode(family, origin, fate, hits, int(trace.ids[first.row])))
+            if self.whole and family in ("mask", "buffer", "absorbed", "new"):
+                self._remember(trace, roots, family)
+
+    def _has_open_fault(self) -> bool:
+        return any(self.memory.episodes[at].is_open for at in self.memory.find("harm", "unknown"))
+
+    def _family(self, trace: Trace, outcome: Outcome, root: Root) -> Family:
+        memory = self.memory
+        while root.joined and root.live and not (root.ends or root.absorbers) and root.joined.row < root.row:
+            root = root.joined
+        fate = outcome.fate(root)
+        if fate in ("mask", "buffer"):
+            return fate  # type: ignore[return-value]
+        tensor = int(trace.ids[root.row])
+        new = trace.tensor(root.row).graph in memory.graphs and not root.usual and not self._is_aftermath()
+        if fate == "overflow":
+            starts_backward = bool(trace.marks[root.row] & BACKWARD)
+            if starts_backward or (outcome.scaled and root.source != "batch") or (not new and outcome.scaled):
+                return "skipped"
+            return "new" if new and outcome.weights_after else "unknown" if new or self.whole else "pending"
+        if root.usual and (fate == "absorbed" or not self.whole):
+            known = memory.usual[tensor][1]
+            return known if known != "new" or self._recent_warning() is not None else "absorbed"
+        if not self.whole and (not new or outcome.is_pending(root)):
+            return "pending"
+        if fate == "unknown":
+            return "unknown"
+        return "new" if new else "absorbed"
+
+    def _is_aftermath(self) -> bool:
+        return any(self.memory.episodes[at].last_step >= self.memory.steps - 1 for at in self.memory.find("harm")[:1])
+
+    def _warn(self, trace: Trace, family: Family, root: Root, hits: int) -> None:
+        memory, node = self.memory, trace.tensor(root.named).node
+        faults = memory.find("harm", "unknown", "new")
+        at = memory.relapse([at for at in faults if memory.episodes[at].incident.node == node])
+        if at is None and root.usual:
+            at = self._recent_warning()
+        if at is None and not self._is_ignored(trace, root):
+            at = next((at for at in faults if self._follows(memory.episodes[at], family)), None)
+        if at is not None:
+            self._continue(at, hits)
+            return
+        fate: Fate = "absorbed" if family == "new" else "unknown" if self.whole else "pending"
+        memory.put(None, self._episode(family, self._explain(trace, root), fate, hits, int(trace.ids[root.row])))
+
+    def _follows(self, earlier: Episode, family: Family) -> bool:
+        """Whether a value at another node is taken for a part of an earlier fault."""
+        steps = self.memory.steps
+        if not earlier.is_open or self.ignores.covers(earlier.incident):
+            return False
+        if earlier.harm & HOLDS_WEIGHT or steps - earlier.first_step <= RELAPSE_STEPS:
+            return steps - earlier.last_step <= 1 or bool(earlier.harm & HOLDS_WEIGHT)
+        return family == "unknown" and earlier.family != "new" and steps - earlier.last_step <= 1
+
+    def _overflow(self, trace: Trace, outcome: Outcome, root: Root, hits: int) -> None:
+        memory = self.memory
+        layouts = self.graph.calls.catalog.layouts
+        half = any(layouts[layout].dtype == "float16" for layout in np.unique(trace.rows["layout"]).tolist())
+        shown = outcome.weights_after and (outcome.loss_shown or bool(self.graph.files()))
+        expected = outcome.scaled or root.checked or shown or memory.period == 1 or (half and self.graph.recorded)
+        if expected and self.whole:
+            memory.has_skipped = True
+        known = memory.series and memory.has_skipped and memory.series.steps > scaler.DESCENT_STEPS
+        origin = memory.suspect if known and memory.suspect else self._explain(trace, root)
+        scaler.overflow(memory, self.step, self.graph, origin, hits, outcome.scale, self.whole)
+
+    def _remember(self, trace: Trace, roots: list[Root], family: Family) -> None:
+        usual, flags = self.memory.usual, trace.rows["flags"]
+        for root in roots:
+            for row in root.rows if len(usual) < MAX_USUAL else ():
+                tensor = int(trace.ids[row])
+                usual[tensor] = (int(flags[row]) & NON_FINITE | usual.get(tensor, (0,))[0], family)
