@@ -29,7 +29,7 @@ _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(((?:\s*-?\d{1,18}L?\s*(?:,|(?=\))))*)\s*\)""")
 
 
-class Header(Struct, frozen=True):
+class _Header(Struct, frozen=True):
     raw: bytes
     """All that precedes the elements."""
     dtype: str
@@ -38,16 +38,32 @@ class Header(Struct, frozen=True):
     shape: tuple[int, ...]
 
 
+class Inspection(Struct, frozen=True):
+    header: bytes
+    elements: Elements
+    may_grow: bool
+    """A file of this size could as well be the beginning of a longer one with the same header."""
+    sealed: bool
+    """MindSpore makes a file read-only once it has closed it."""
+
+
 def locate(path: str) -> Elements:
     """Raises IncompleteError, UnreadableError or OSError."""
+    return inspect(path).elements
+
+
+def inspect(path: str) -> Inspection:
     descriptor, status = open_descriptor(path)
     try:
-        return interpret(path, read_header(descriptor), status.st_size)
+        header = _read_header(descriptor)
     finally:
         os.close(descriptor)
+    elements = _interpret(path, header, status.st_size)
+    may_grow = elements.length_unknown or (elements.dtype == "float16" and elements.count > 0)
+    return Inspection(header.raw, elements, may_grow, stat.S_IMODE(status.st_mode) == 0o400)
 
 
-def read_header(descriptor: int) -> Header:
+def _read_header(descriptor: int) -> _Header:
     start = os.pread(descriptor, _USUAL_HEADER_BYTES, 0)
     if not MAGIC.startswith(start[:6]):
         raise UnreadableError("not a .npy file: it does not begin with \\x93NUMPY")
@@ -66,7 +82,7 @@ def read_header(descriptor: int) -> Header:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(raw: bytes) -> Header:
+def _parse(raw: bytes) -> _Header:
     descr, order, dimensions = _DESCR.search(raw), _ORDER.search(raw), _SHAPE.search(raw)
     if not (descr and order and dimensions and raw.rstrip().endswith(b"}")):
         raise UnreadableError("its header does not give descr, fortran_order and shape as the .npy format demands")
@@ -79,10 +95,10 @@ def _parse(raw: bytes) -> Header:
         raise UnreadableError(f"it has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
     if min(shape, default=0) < -1 or math.prod(filter(None, map(abs, shape))) >= 2**60:
         raise UnreadableError(f"its shape {shape} is impossible")
-    return Header(raw, _TYPES[code], descr[1] == b">", order[1] == b"True", shape)
+    return _Header(raw, _TYPES[code], descr[1] == b">", order[1] == b"True", shape)
 
 
-def interpret(path: str, header: Header, file_size: int) -> Elements:
+def _interpret(path: str, header: _Header, file_size: int) -> Elements:
     """The elements of a file with this header and size."""
     dtype, shape, payload = header.dtype, header.shape, file_size - len(header.raw)
     length_unknown = -1 in shape
@@ -109,13 +125,3 @@ def interpret(path: str, header: Header, file_size: int) -> Elements:
         big_endian=header.big_endian,
         length_unknown=length_unknown,
     )
-
-
-def may_grow(elements: Elements) -> bool:
-    """Whether a file of this size could as well be the beginning of a longer one with the same header."""
-    return elements.length_unknown or (elements.dtype == "float16" and elements.count > 0)
-
-
-def sealed(status: os.stat_result) -> bool:
-    """MindSpore makes a file read-only once it has closed it."""
-    return stat.S_IMODE(status.st_mode) == 0o400

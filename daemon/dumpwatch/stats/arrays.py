@@ -39,7 +39,7 @@ class _Window(NamedTuple):
     runs: tuple[_Run, ...]
 
     @property
-    def count_elements(self) -> int:
+    def size(self) -> int:
         return math.prod(run.length for run in self.runs)
 
     @property
@@ -51,7 +51,7 @@ def read_array(elements: Elements) -> NDArray[Any]:
     """The values in logical order and shape, in native byte order. bfloat16 and 8-bit floats become float32."""
     with open(elements.path, "rb", buffering=0, opener=_without_waiting) as file:
         check(elements, os.fstat(file.fileno()).st_size)
-        if elements.axes is None or not elements.count:
+        if is_row_major(elements):
             stored = read_span(file.fileno(), elements, 0, elements.count)
         else:
             stored = _read_box(file.fileno(), elements, [range(length) for length in elements.shape])
@@ -60,7 +60,7 @@ def read_array(elements: Elements) -> NDArray[Any]:
 
 def read_bytes(elements: Elements) -> bytes:
     """`read_array` as bytes."""
-    if elements.axes is not None or elements.big_endian or storage(elements.dtype).name != elements.dtype:
+    if not is_row_major(elements) or elements.big_endian or storage(elements.dtype).name != elements.dtype:
         return read_array(elements).tobytes()
     with open(elements.path, "rb", opener=_without_waiting) as file:
         check(elements, os.fstat(file.fileno()).st_size)
@@ -92,14 +92,21 @@ def check(elements: Elements, file_size: int) -> None:
 
 def is_dense(elements: Elements) -> bool:
     """Whether the elements fill one stretch of the file, in whatever order, with no gap or repeat."""
-    if elements.axes is None or not elements.count:
-        return True
-    expected = 1
-    for stride, length in sorted((stride, length) for axis in elements.axes for length, stride in axis if length > 1):
-        if stride != expected:
-            return False
-        expected *= length
-    return expected == elements.count
+    return elements.axes is None or _fills(elements, sorted(_pairs(elements.axes), key=lambda pair: -pair[1]))
+
+
+def is_row_major(elements: Elements) -> bool:
+    """Whether they fill it in logical order."""
+    return elements.axes is None or _fills(elements, _pairs(elements.axes))
+
+
+def _pairs(axes: Sequence[Axis]) -> list[tuple[int, int]]:
+    return [pair for axis in axes for pair in axis if pair[0] > 1]
+
+
+def _fills(elements: Elements, pairs: list[tuple[int, int]]) -> bool:
+    lengths, strides = [length for length, _ in pairs], [stride for _, stride in pairs]
+    return not elements.count or (strides == row_major(lengths) and math.prod(lengths) == elements.count)
 
 
 def read_span(descriptor: int, elements: Elements, start: int, count: int) -> NDArray[Any]:
@@ -123,7 +130,10 @@ def read_into(descriptor: int, target: memoryview, offset: int) -> None:
 
 
 def in_stored_order(descriptor: int, elements: Elements) -> Iterator[NDArray[Any]]:
-    """Every element of a strided tensor, in flat pieces, in an order that depends on shape and axes alone."""
+    """Every element in flat pieces, in an order that depends on shape and axes alone."""
+    if is_dense(elements):
+        yield from _in_file_order(descriptor, elements)
+        return
     for window in _windows(elements, list(map(range, elements.shape))):
         for tile in _tiles(window):
             yield _read_tile(descriptor, elements, tile).ravel()
@@ -132,9 +142,8 @@ def in_stored_order(descriptor: int, elements: Elements) -> Iterator[NDArray[Any
 def in_logical_order(descriptor: int, elements: Elements) -> Iterator[NDArray[Any]]:
     """Every element in flat pieces, in row-major order. A large transposed tensor takes several passes."""
     shape, limit = elements.shape, SLAB_BYTES // storage(elements.dtype).itemsize
-    if elements.axes is None or not shape:
-        for start in range(0, elements.count, TILE_ELEMENTS):
-            yield read_span(descriptor, elements, start, min(TILE_ELEMENTS, elements.count - start))
+    if is_row_major(elements):
+        yield from _in_file_order(descriptor, elements)
         return
     cut, inner = next((axis, inner) for axis, inner in enumerate(row_major(shape)) if inner <= limit)
     for outer in np.ndindex(shape[:cut]):
@@ -142,6 +151,11 @@ def in_logical_order(descriptor: int, elements: Elements) -> Iterator[NDArray[An
             part = range(start, min(start + limit // inner, shape[cut]))
             box = [*(range(index, index + 1) for index in outer), part, *map(range, shape[cut + 1 :])]
             yield _read_box(descriptor, elements, box)
+
+
+def _in_file_order(descriptor: int, elements: Elements) -> Iterator[NDArray[Any]]:
+    for start in range(0, elements.count, TILE_ELEMENTS):
+        yield read_span(descriptor, elements, start, min(TILE_ELEMENTS, elements.count - start))
 
 
 def _read_box(descriptor: int, elements: Elements, box: Sequence[range]) -> NDArray[Any]:
@@ -198,7 +212,7 @@ def _tiles(window: _Window) -> Iterator[_Window]:
         return
     (stride, length, logical_stride), *inner = window.runs
     layer = _Window(0, 0, tuple(inner))
-    layers = min(TILE_ELEMENTS // layer.count_elements, (TILE_ELEMENTS - layer.span) // max(stride, 1) + 1)
+    layers = min(TILE_ELEMENTS // layer.size, (TILE_ELEMENTS - layer.span) // max(stride, 1) + 1)
     if layers < 1 or stride - layer.span >= _SPARSE_STRIDE:
         layers = 1
     for index in range(0, length, layers):

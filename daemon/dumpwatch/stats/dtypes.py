@@ -34,6 +34,9 @@ STORAGE: dict[str, np.dtype[Any]] = {
 }
 """What holds one element in memory. In a file, int4 is packed two to a byte, the low half first."""
 
+COMPILED = frozenset([*_NUMPY.split(), "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+"""The types that have kernels of their own. NumPy first turns the others into one of these."""
+
 
 def storage(dtype: str) -> np.dtype[Any]:
     if dtype not in STORAGE:
@@ -49,7 +52,8 @@ def byte_size(dtype: str, count: int) -> int:
 def decode(stored: NDArray[Any], dtype: str) -> NDArray[Any]:
     """The values of elements: float32 for the types that NumPy lacks, else `stored` itself."""
     if dtype == "bfloat16":
-        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        wide: NDArray[np.uint32] = np.left_shift(stored, 16, dtype=np.uint32)
+        return wide.view(np.float32)
     if dtype in _MINIFLOATS:
         return _values(dtype).take(stored)
     return stored
@@ -60,6 +64,7 @@ def _values(dtype: str) -> NDArray[np.float32]:
     """The value of each byte."""
     kind = _MINIFLOATS[dtype]
     codes = np.arange(256)
+    values: NDArray[np.float64]
     if kind.signed:
         exponent, mantissa = np.divmod(codes & 0x7F, 1 << kind.mantissa_bits)
         fraction = mantissa / (1 << kind.mantissa_bits) + (exponent > 0)

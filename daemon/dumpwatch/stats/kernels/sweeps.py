@@ -1,0 +1,201 @@
+"""All statistics of one block of elements, in one pass. Only unusual blocks get another.
+
+The pass has no masks. What must not count is turned into zeros beforehand, which add nothing to any sum: the padding
+after the last element, and NaN and infinity. The true zeros are what is left when all else has been counted.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dumpwatch.stats.kernels.encodings import ENCODINGS, Encoding
+from dumpwatch.stats.kernels.lanes import (
+    absolute,
+    add_squares,
+    below,
+    count,
+    equal,
+    full,
+    greatest,
+    least,
+    load,
+    maximum,
+    minimum,
+    register,
+    store,
+    total,
+    view,
+    where,
+    widen,
+)
+from dumpwatch.stats.kernels.machine import array, disguise, inner, keep_apart, kernel
+from dumpwatch.stats.kernels.summaries import finite_count
+from dumpwatch.stats.records import BLOCK, LANES, Summary
+
+_LARGEST_PLAIN, _RESCALE = 2.0**400, 2.0**600
+"""Between this magnitude and its inverse, float64 squares and squared differences neither overflow nor vanish."""
+
+
+def summarize(dtype: str) -> Any:
+    """The kernel that fills a Summary from its `data` and `count`. A `nan` other than 0 says to expect some."""
+    encoding = ENCODINGS[dtype]
+    sweep, scrub, sweep_deviations = _sweep(encoding), _scrub(encoding), _deviations(encoding)
+    careful_total = _careful_total(encoding)
+    is_float, may_scale = encoding.is_float, dtype == "float64"
+    # How far the squares may exceed the spread before their difference has lost too many digits. Sums of short
+    # elements that lie close together are exact.
+    max_cancellation = 2**18 if encoding.width <= 16 else 2**8
+    # Shorter elements leave float64 so many spare digits that a large block is not worth summing again.
+    max_careful = BLOCK if encoding.width == 64 else 4096 if is_float else 0
+
+    @kernel(Summary)
+    def summarize(block: Any) -> int:
+        suspect = block.nan > 0
+        block.nan = block.pos_inf = block.neg_inf = 0
+        block.scale = 1.0
+        if not suspect:
+            sweep(block)
+        if is_float and (suspect or not block.magnitudes < np.inf):
+            scrub(block)
+            sweep(block)
+        if may_scale:
+            largest = max(-block.low, block.high)
+            block.scale = (
+                1 / _RESCALE if largest > _LARGEST_PLAIN else _RESCALE if largest < 1 / _LARGEST_PLAIN else 1.0
+            )
+            if block.scale != 1 and largest > 0:
+                sweep(block)
+
+        if max_careful and block.count <= max_careful and abs(block.total) * 2**20 < block.magnitudes:
+            block.total = careful_total(block)
+
+        finite = finite_count(block)
+        if block.low == block.high:
+            block.center, block.offset, block.spread = block.low, 0.0, 0.0
+            return 0
+        block.center, block.offset = 0.0, block.total / finite
+        block.spread = block.squares - block.total * block.offset
+        if block.spread * max_cancellation < block.squares:
+            block.center = min(max(block.offset / block.scale, block.low), block.high)
+            deviations, squares = sweep_deviations(block)
+            block.offset = deviations / finite
+            block.spread = squares - deviations * block.offset
+        return 0
+
+    return summarize
+
+
+def _sweep(encoding: Encoding) -> Callable[[Any], None]:
+    """Fills in the signs, the extremes and the sums. NaN or infinity shows in the sum of magnitudes."""
+    kind, unsigned, values, is_float = encoding.bits, encoding.unsigned, encoding.values, encoding.is_float
+    magnitude_bits = np.iinfo(kind).max
+    is_short_float, may_scale = is_float and encoding.width <= 16, is_float and encoding.width == 64
+    exact_squares = encoding.width <= (32 if is_float else 16)
+    wide = np.int32 if encoding.width == 8 and not is_float else np.float64
+
+    @inner
+    def sweep(block: Any) -> None:
+        keep_apart()
+        # Floats of one sign order as their bits do, and negative ones are the greatest as unsigned integers.
+        low, high, unsigned_high = register(0, kind), register(0, kind), register(0, unsigned)
+        sums, magnitudes, squares = register(0, wide), register(0, wide), full(0, wide)
+        negative = zeros = 0
+        data, length, scale = block.data, block.count + -block.count % LANES, block.scale
+        again = disguise(data)  # widening straight from memory is quicker than from the register just loaded
+        for index in range(0, length, LANES):
+            bits = load(data, index, kind)
+            high, unsigned_high = maximum(high, bits), maximum(unsigned_high, view(bits, unsigned))
+            if not is_float:
+                low = minimum(low, bits)
+            zero = equal(bits & magnitude_bits, 0) if is_short_float else equal(values(bits), 0)
+            zeros += count(zero)
+            negative += count(below(bits, 0) & ~zero)
+            x = widen(values(load(again, index, kind)), wide)
+            if may_scale:
+                x = x * scale
+            squares = add_squares(squares, x) if exact_squares else squares + x * x
+            sums += x
+            magnitudes += absolute(x)
+        block.negative, block.positive = negative, length - zeros - negative
+        block.total, block.magnitudes = total(sums), total(magnitudes)
+        block.squares = total(widen(squares, np.float64))
+
+        smallest = kind(greatest(unsigned_high)) if is_float and negative else least(low)
+        largest = greatest(high)
+        finite = finite_count(block)
+        if finite > 0 and (block.negative == finite or block.positive == finite):
+            # All have one sign, so the extreme on the side of zero is still to be found. Subtracting 1 skips zeros.
+            nearest = register(-1, unsigned)
+            for index in range(0, length, LANES):
+                nearest = minimum(nearest, view(load(data, index, kind), unsigned) - 1)
+            if not negative:
+                smallest = kind(least(nearest) + unsigned(1))
+            else:
+                largest = kind(least(nearest) + unsigned(1) if is_float else greatest(unsigned_high))
+        block.low, block.high = least(values(full(smallest, kind))), least(values(full(largest, kind)))
+
+    return sweep
+
+
+def _scrub(encoding: Encoding) -> Callable[[Any], None]:
+    """Counts NaN and infinities, and overwrites them with zeros."""
+    kind, _, non_finite, has_infinity = encoding
+    magnitude_bits = np.iinfo(kind).max
+
+    @inner
+    def scrub(block: Any) -> None:
+        keep_apart()
+        data, others, infinities, neg_inf = block.data, 0, 0, 0
+        again = disguise(data)  # or LLVM would store only the lanes that change, which is very slow on AMD
+        for index in range(0, block.count, LANES):
+            bits = load(data, index, kind)
+            magnitude = bits & magnitude_bits
+            others += count(below(magnitude, non_finite))
+            if has_infinity:
+                infinite = equal(magnitude, non_finite)
+                infinities += count(infinite)
+                neg_inf += count(infinite & below(bits, 0))
+            store(again, index, where(magnitude < non_finite, bits, 0))
+        block.nan = block.count + -block.count % LANES - others - infinities
+        block.pos_inf, block.neg_inf = infinities - neg_inf, neg_inf
+
+    return scrub
+
+
+def _deviations(encoding: Encoding) -> Callable[[Any], tuple[float, float]]:
+    """Sums the elements' differences from the block's center, and their squares."""
+    kind, values = encoding.bits, encoding.values
+
+    @inner
+    def deviations(block: Any) -> tuple[float, float]:
+        keep_apart()
+        sums, squares = register(0, np.float64), register(0, np.float64)
+        data, scale, center = block.data, block.scale, block.center * block.scale
+        for index in range(0, block.count, LANES):
+            x = widen(values(load(data, index, kind)), np.float64)
+            x = where(x == 0, full(0, np.float64), x * scale - center)
+            sums += x
+            squares += x * x
+        zeros = finite_count(block) - block.negative - block.positive
+        return total(sums) - zeros * center, total(squares) + zeros * center * center
+
+    return deviations
+
+
+def _careful_total(encoding: Encoding) -> Callable[[Any], float]:
+    """Knuth's compensated sum, for elements that nearly cancel."""
+    kind, values = encoding.bits, encoding.values
+
+    @inner
+    def careful_total(block: Any) -> float:
+        keep_apart()
+        elements, rounded, lost = array(block.data, kind), 0.0, 0.0
+        for index in range(block.count):
+            x = np.float64(least(values(full(elements[index], kind)))) * block.scale
+            before, rounded = rounded, rounded + x
+            taken = rounded - before
+            lost += (before - (rounded - taken)) + (x - taken)
+        return rounded + lost
+
+    return careful_total
