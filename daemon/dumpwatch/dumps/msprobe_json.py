@@ -19,9 +19,9 @@ MAX_LABEL_LENGTH = 1000
 """Of a tensor's place in its record, such as `output.0.logits`. This bounds the nesting too."""
 
 # msprobe writes bare NaN and Infinity, which msgspec refuses, and Python's json takes several times the time and
-# memory. So they become two arbitrary numbers. No name has these words before a comma or a bracket, and in any
-# other string the digits do no harm.
-_NAN, _INFINITY = 1.6180339887498947e308, 1.4142135623730951e308
+# memory. So they become two arbitrary numbers, far beyond float32 but not so large that they parse slowly. No name has
+# these words before a comma or a bracket, and in any other string the digits do no harm.
+_NAN, _INFINITY = 1.6180339887498947e200, 1.4142135623730951e200
 _BARE = [
     (re.compile(word + rb"(?=\s*[,\]}])"), b"%r" % number)
     for word, number in ((b"NaN", _NAN), (b"Infinity", _INFINITY))

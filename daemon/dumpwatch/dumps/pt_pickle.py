@@ -64,7 +64,7 @@ def describe(pickle: bytes) -> Description:
     """Raises UnreadableError."""
     try:
         value = _evaluate(pickle)
-    except (ValueError, IndexError, KeyError) as error:
+    except (ValueError, IndexError, KeyError, DeprecationWarning) as error:  # the last under -W error
         raise UnreadableError("its pickle is malformed") from error
     while True:
         match value:

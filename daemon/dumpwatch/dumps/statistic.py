@@ -1,6 +1,5 @@
 """MindSpore's `statistic.csv`, read as it grows."""
 
-import csv
 import os
 from typing import BinaryIO
 
@@ -13,7 +12,7 @@ from dumpwatch.dumps.files import open_regular, problem
 from dumpwatch.dumps.jobs import Problem
 from dumpwatch.dumps.reading import MIX, Stamp, identify_timed, no_records, select, stamp
 from dumpwatch.dumps.records import Records
-from dumpwatch.dumps.statistic_columns import Header, header, split
+from dumpwatch.dumps.statistic_columns import Header, Parsed, header, split
 from dumpwatch.errors import UnreadableError
 from dumpwatch.table import Catalog, Rows
 
@@ -31,7 +30,7 @@ class StatisticReader:
         self._catalog = catalog
         self._done: tuple[Stamp, bool] | None = None
         self._returned: list[NDArray[np.uint64]] = []
-        self._parsed: list[tuple[Rows, NDArray[np.bool_]]] = []
+        self._parsed: list[Parsed] = []
         self._fault: Problem | None = None
         self._rewind()
 
@@ -75,6 +74,8 @@ class StatisticReader:
         while self._offset < now.size:
             file.seek(self._offset)
             text = file.read(min(MAX_LINE_BYTES, now.size - self._offset))
+            if not self._offset and b"\0" in text[:4]:
+                raise UnreadableError("the text is not UTF-8; save it as UTF-8")
             end = (text.rfind(b"\n") + 1) or (text.rfind(b"\r") + 1)
             if not end and len(text) == MAX_LINE_BYTES:
                 raise UnreadableError(f"line {self._line + 1} is longer than {MAX_LINE_BYTES >> 10} KiB")
@@ -113,16 +114,12 @@ class StatisticReader:
         self._before = text[text.rstrip(b"\r\n").rfind(b"\n") + 1 :]
 
     def _no_header(self) -> UnreadableError:
-        return UnreadableError("found no header with Op Type, Op Name, Timestamp, IO and Slot; it must be UTF-8 text")
+        return UnreadableError("found no header with Op Type, Op Name, Timestamp, IO and Slot")
 
     def _parse(self, columns: Header, lines: list[str], first: int) -> None:
-        try:
-            cells = list(csv.reader(lines, delimiter=columns.delimiter, skipinitialspace=True))
-            if len(cells) == len(lines):  # else an open quote swallowed lines
-                self._parsed.append(columns.parse(cells, self._graph, self._catalog))
-                return
-        except (csv.Error, UnreadableError):
-            pass
+        if parsed := columns.parse_regular(lines, self._graph, self._catalog):
+            self._parsed.append(parsed)
+            return
         mended: list[tuple[int, list[str]]] = []
         for number, line in enumerate(lines, first):
             try:
@@ -140,7 +137,7 @@ class StatisticReader:
         """Parse the good lines among bad ones, by halving."""
         try:
             if lines:
-                self._parsed.append(columns.parse([cells for _, cells in lines], self._graph, self._catalog))
+                self._parsed.append(columns.parse_mended([cells for _, cells in lines], self._graph, self._catalog))
         except UnreadableError as error:
             if len(lines) == 1:
                 self._reject(lines[0][0], error)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
@@ -44,6 +44,12 @@ _ABSENT = ("", "null", "none", "n/a")
 _WORDS = {"true": 1.0, "false": 0.0}
 _SHAPE = re.compile(r"[\[(][-\d,\s]*[\])]|\d+(?:x\d+)*|")
 _SPREADSHEET = "; a spreadsheet may have changed it, so import the columns as text or use the original file"
+
+
+_TYPES = dict.fromkeys(("task", "stream", "slot"), "i8") | dict.fromkeys(table.STATISTICS, "f8")
+
+Parsed = tuple[Rows, NDArray[np.bool_]]
+"""Rows with the numbers as given, and per row and moment whether that was NaN as opposed to nothing."""
 
 
 def _plain(title: str) -> str:
@@ -95,16 +101,32 @@ class Header:
             raise UnreadableError(f"it has {len(cells)} cells, and the header has {self.width}")
         return cells[: self.width]
 
-    def parse(self, lines: Sequence[list[str]], graph: int, catalog: Catalog) -> tuple[Rows, NDArray[np.bool_]]:
-        """Rows with the numbers as given, and per moment where that was NaN. Any bad line raises UnreadableError."""
-        widths = set(map(len, lines))
-        columns = list(zip(*lines, strict=False))
-        # Today's rows end in a comma.
-        if len(widths) != 1 or len(columns) < self.width or any(map(any, columns[self.width :])):
-            raise UnreadableError("the lines differ from the header in length")
-        cells = {name: columns[index] for name, index in self._places.items()}
-        rows = table.blank(len(lines))
-        said_nan = np.zeros((len(lines), len(reported.MOMENTS)), bool)
+    def parse_regular(self, lines: list[str], graph: int, catalog: Catalog) -> Parsed | None:
+        """The fast way, for lines that are all good and equally long; otherwise None."""
+        with suppress(UnreadableError):
+            width = max(self.width, len(split(lines[0], self.delimiter)))  # today's rows end in a comma
+            for types in (_TYPES, {}) if all(lines) else ():  # as text, `null` and decimal commas are read too
+                kinds = dict.fromkeys(range(width), "U1") | {
+                    at: types.get(name, "O") for name, at in self._places.items()
+                }
+                dtype = [(str(at), kind) for at, kind in kinds.items()]
+                with suppress(ValueError):
+                    cells = np.loadtxt(lines, dtype, delimiter=self.delimiter, quotechar='"', comments=None, ndmin=1)
+                    # Fewer rows than lines mean that an open quote swallowed some.
+                    if len(cells) < len(lines) or any((cells[str(at)] != "").any() for at in range(self.width, width)):
+                        break
+                    return self._parse({name: cells[str(at)] for name, at in self._places.items()}, graph, catalog)
+        return None
+
+    def parse_mended(self, lines: list[list[str]], graph: int, catalog: Catalog) -> Parsed:
+        """Any bad line raises UnreadableError."""
+        cells = np.array(lines, object)
+        return self._parse({name: cells[:, at] for name, at in self._places.items()}, graph, catalog)
+
+    def _parse(self, cells: dict[str, NDArray[Any]], graph: int, catalog: Catalog) -> Parsed:
+        length = len(cells["node"])
+        rows = table.blank(length)
+        said_nan = np.zeros((length, len(reported.MOMENTS)), bool)
         for name in ("sequence", "task", "stream"):
             if name in cells:
                 rows[name] = _whole_numbers(name, cells[name])
@@ -119,7 +141,7 @@ class Header:
 
         directions = {cell: _direction(cell) for cell in set(cells["io"])}
         slots = _whole_numbers("slot", cells["slot"]).tolist()
-        layouts = list(zip(cells.get("dtype", repeat("", len(lines))), cells.get("shape", repeat(None)), strict=False))
+        layouts = list(zip(cells.get("dtype", repeat("", length)), cells.get("shape", repeat(None)), strict=False))
         ids = {key: reported.layout_id(catalog, key[0], _shape(key[1])) for key in dict.fromkeys(layouts)}
         rows["layout"] = list(map(ids.__getitem__, layouts))
         op_types, nodes = map(str.strip, cells["op_type"]), map(str.strip, cells["node"])
@@ -127,10 +149,9 @@ class Header:
         rows["tensor"] = list(map(catalog.tensors.id, tensors))
         return rows, said_nan
 
-    def _numbers(self, column: str, cells: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        """The values, and which of them say NaN as opposed to nothing."""
+    def _numbers(self, column: str, cells: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
         try:
-            values = np.fromiter(map(float, cells), np.float64, len(cells))
+            values = cells.astype(np.float64)
         except ValueError:
             given = [self._number(column, cell) for cell in cells]
             values = np.array(given, np.float64)
@@ -148,14 +169,14 @@ class Header:
         return _WORDS.get(word)
 
 
-def _bad_cell(column: str, cell: str, expected: str) -> UnreadableError:
-    return UnreadableError(f"{_TITLES[column][0]} is {cell[:40]!r}, not {expected}{_SPREADSHEET}")
+def _bad_cell(column: str, cell: object, expected: str) -> UnreadableError:
+    return UnreadableError(f"{_TITLES[column][0]} is {str(cell)[:40]!r}, not {expected}{_SPREADSHEET}")
 
 
-def _whole_numbers(column: str, cells: Sequence[str]) -> NDArray[Any]:
+def _whole_numbers(column: str, cells: NDArray[Any]) -> NDArray[Any]:
     """A timestamp that a spreadsheet rounded to `1.79888E+15` is refused: the order of operators went with it."""
     try:
-        values = np.fromiter(map(int, cells), np.int64, len(cells))
+        values = cells.astype(np.int64)
     except (ValueError, OverflowError):
         values = None
     if values is None or values.min() < (0 if column in ("sequence", "slot") else -1):
