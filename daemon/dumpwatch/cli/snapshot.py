@@ -107,7 +107,10 @@ def _of_evidence(story: Story, run: RunStory, incident: Incident) -> Iterator[st
         yield from ("", "  The origin's tensors, for `dumpwatch stats`:")
     for each in exhibits[:LISTED]:
         where = os.path.join(story.path, each.record) if each.record else f"not kept ({each.left_out})"
-        yield plain(f"    {each.value.tensor.io} {each.value.tensor.slot}: {where}")
+        tensor = each.value.tensor
+        yield plain(
+            f"    {'' if tensor.node == incident.node else tensor.node + ' '}{tensor.io} {tensor.slot}: {where}"
+        )
 
 
 def _of_mindspore(story: Story) -> Iterator[str]:

@@ -125,7 +125,8 @@ def _find(
     found = list(compress(numbers, Patterns((wanted,)).matching(list(numbers))))
     if not found and wanted:
         part = flatten(wanted).lower()
-        found = [name for name in numbers if any(part in flatten(each).lower() for each in name.spellings)]
+        found = [name for name in numbers if part in flatten(name.spellings[0]).lower()]
+        found = found or [name for name in numbers if any(part in flatten(each).lower() for each in name.spellings)]
         nodes = sorted({name.spellings[0] for name in found}, key=lambda node: (len(node), node))
         if len(nodes) > 1:
             return [], nodes, f"{wanted} is part of {len(nodes)} names; give one of them, or a glob with *"
@@ -133,7 +134,7 @@ def _find(
         return sorted(number for name in found for number in numbers[name]), [], ""
     if not tensors:
         return [], [], "no tensor has been checked yet"
-    return [], nearest_names([wanted], (tensor.node for tensor in tensors), 5), f"no node is named {wanted}"
+    return [], nearest_names([wanted], (tensor.node for tensor in tensors)), f"no node is named {wanted}"
 
 
 def split(points: Rows, rows: Rows) -> Iterator[tuple[Rows, Rows]]:

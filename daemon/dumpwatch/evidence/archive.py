@@ -90,9 +90,11 @@ def trim(snapshots: Sequence[Stored], newest: Path, max_bytes: int) -> list[Stor
     A snapshot gives way only to those that are worth as much as it is, or more.
     """
     kept = list(snapshots)
-    for old in sorted(snapshots, key=lambda each: WORTH[each.manifest.trigger]):
+    worth = next((WORTH[each.manifest.trigger] for each in kept if each.path == newest), 0)
+    lesser = [each for each in kept if WORTH[each.manifest.trigger] <= worth and each.path != newest]
+    for old in sorted(lesser, key=lambda each: WORTH[each.manifest.trigger]):
         rivals = [each.manifest for each in kept if WORTH[each.manifest.trigger] >= WORTH[old.manifest.trigger]]
-        if old.path != newest and (len(rivals) > MAX_SNAPSHOTS or sum(each.bytes for each in rivals) > max_bytes):
+        if len(rivals) > MAX_SNAPSHOTS or sum(each.bytes for each in rivals) > max_bytes:
             try:
                 folder.remove(old.path)
             except OSError as error:

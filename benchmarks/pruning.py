@@ -1,0 +1,69 @@
+"""Pruning and snapshots under a real MindSpore job, and under 50 kills. Allow five minutes."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import COMMAND, SHARED, Result, peer
+from benchmarks.workloads import Daemon, Dump, until
+
+KILLS = 50
+ITERATIONS, BLOW_AT, BUDGET = 300, 290, 4_000_000
+
+
+def run(scratch: Path) -> Iterator[Result]:
+    yield from real_job(scratch)
+    yield kills(scratch)
+
+
+def kills(scratch: Path) -> Result:
+    from evidence_kit import kill_while_keeping
+
+    snapshots, folders = kill_while_keeping(Dump(scratch / "killed"), scratch / "killed-state", KILLS, seed=2)
+    work = f"`kill -9` {KILLS} times: {snapshots} in the middle of a snapshot, {folders} of a deletion"
+    return Result(work, "no half snapshot, no unchecked or pinned file deleted", "", "none", True)  # or it has raised
+
+
+def size_of(root: Path) -> int:
+    total = 0
+    for folder, _, names in os.walk(root):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.path.getsize(os.path.join(folder, name))
+    return total
+
+
+def real_job(scratch: Path) -> Iterator[Result]:
+    work = f"MindSpore 2.10, {ITERATIONS} iterations, diverging at {BLOW_AT}"
+    if not (python := peer("MS210")) or not SHARED.exists():
+        yield Result(work, "not run: MindSpore is absent")
+        return
+    root, state, file = scratch / "real", scratch / "real-state", scratch / "real.toml"
+    file.write_text(f'[[run]]\npath = "real"\nprune = {{keep_last = 10, max_bytes = {BUDGET}}}')
+    options = ["--dump", root, "--iterations", ITERATIONS, "--blow-at", BLOW_AT, "--pause", 0.1]
+    command = [str(word) for word in (python, "-B", SHARED / "producers/train_conv.py", *options)]
+    with Daemon(state, "--config", file) as daemon:
+        peak = 0
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=scratch) as job:
+            while job.poll() is None:
+                peak = max(peak, size_of(root))
+                time.sleep(0.1)
+        per_step = len(os.listdir(root / f"rank_0/TinyConv/0/{ITERATIONS - 1}"))
+        daemon.checked(ITERATIONS * per_step)
+        daemon.logged(r"wrote a snapshot \(incident\)")
+        until(lambda: size_of(root) <= BUDGET, 10)
+        end, pruned = size_of(root), daemon.metric("dumpwatch_pruned_bytes_total")
+    sizes = f"{end / 1e6:.2f} MB at the end, {peak / 1e6:.2f} MB at most"
+    yield Result(f"{work}: its dump", sizes, f"{(end + pruned) / 1e6:.1f} MB unpruned", "4 MB", peak <= BUDGET)
+    shutil.rmtree(root)
+    story = json.loads(subprocess.check_output([*COMMAND, "snapshot", "show", state, "--json"]))["runs"][0]
+    (incident,) = [each for each in story["status"]["incidents"] if each["severity"] == "critical"]
+    kept = sum(bool(each["record"]) for each in story["exhibits"])
+    found = f"{incident['op_type']} in iteration {incident['iteration']}, with {kept} of its tensors"
+    met = (incident["op_type"], incident["iteration"], kept) == ("Square", BLOW_AT, 2)
+    yield Result(f"{work}: its snapshot alone", found, "", f"Square in iteration {BLOW_AT}", met)
