@@ -14,8 +14,8 @@ BATCH, TOKENS, FEATURES, WIDTH, CLASSES, VOCABULARY, EPOCH = 8, 6, 6, 12, 4, 40,
 # A name that ends in `_pair` is two data-parallel workers.
 FAULTS = {
     "mindspore": {
-        "conv": ["nan_batch", "nan_log", "dead_relu", "rate_burst"],
-        "recurrent": ["nan_weight", "saturated_gate", "rounded_gain", "inf_exp"],
+        "conv": ["nan_batch", "nan_log", "dead_relu", "rate_burst", "rounded_gain"],
+        "recurrent": ["nan_weight", "saturated_gate", "inf_exp"],
         "attention": ["large_targets", "saturated_gate", "dead_relu", "nan_log"],
         "scaled": ["endless_overflow", "large_batch"],
         "conv_pair": ["unreduced_gain"],

@@ -144,10 +144,10 @@ def stepper(run, net):
 
     weights = net.trainable_params()
     if run.kind == "conv":
-        optimizer = nn.Momentum(weights, rates(0.02), 0.9)
+        optimizer = nn.Momentum(weights, rates(1e-4 if run.fault == "rounded_gain" else 0.02), 0.9)
         return Averaging(net, optimizer) if run.ranks > 1 else nn.TrainOneStepCell(net, optimizer)
     if run.kind == "recurrent":
-        return Clipping(net, nn.Adam(weights, 1e-4 if run.fault == "rounded_gain" else 0.01))
+        return Clipping(net, nn.Adam(weights, 0.01))
     if run.kind == "attention":
         return Accumulating(net, nn.AdamWeightDecay(weights, rates(0.01, 4), weight_decay=0.01))
     return Scaling(net, nn.SGD(weights, 0.02), nn.DynamicLossScaleUpdateCell(2.0**21, 2, 25))

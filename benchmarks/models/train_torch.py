@@ -136,9 +136,10 @@ def train(run, folder, rank, store):
     debugger = PrecisionDebugger(config_path=str(config))
 
     trained = [p for p in net.parameters() if run.fault != "forgotten_gain" or p is not net.gain.weight]
+    rounded = run.fault == "rounded_gain"  # its rates are too low for the gain's type
     optimizer, base, warm_up = {
-        "conv": lambda: (torch.optim.SGD(trained, momentum=0.9, weight_decay=1e-4), 0.02, 0),
-        "recurrent": lambda: (torch.optim.Adam(trained), 1e-3 if run.fault == "rounded_gain" else 0.01, 0),
+        "conv": lambda: (torch.optim.SGD(trained, momentum=0.9, weight_decay=1e-4), 2e-3 if rounded else 0.02, 0),
+        "recurrent": lambda: (torch.optim.Adam(trained), 1e-3 if rounded else 0.01, 0),
         "attention": lambda: (torch.optim.AdamW(trained), 0.02, 8),
         "scaled": lambda: (torch.optim.SGD(trained), 0.02, 0),
         "pretrained": lambda: (torch.optim.AdamW(trained, weight_decay=0, fused=True), 1e-4, 0),

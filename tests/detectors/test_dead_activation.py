@@ -25,6 +25,13 @@ def test_the_first_of_several_dead_layers_is_named():
     assert stage.step(4, later=[1]).step(6, relu=ZEROS, later=ZEROS).found == [("dead_activation", "relu", 4, "open")]
 
 
+@pytest.mark.parametrize("record", ["Functional.relu.0.backward", "Module.act.ReLU.backward.0"])
+def test_a_gradient_of_zeros_is_no_dead_activation(record):
+    stage = Stage()
+    stage.add(record, "relu", Role.GRADIENT)
+    assert stage.step(5, **{record: [1]}).step(9, **{record: [0]}).found == []
+
+
 def test_a_smooth_rectifier_dies_just_below_zero():
     stage = Stage()
     stage.add("gelu", "GeLU", Role.ACTIVATION)

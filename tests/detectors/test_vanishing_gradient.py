@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 
 from staged import WEIGHTS, Stage
@@ -40,6 +41,14 @@ def test_a_gradient_that_was_only_ever_rounding_noise_cannot_vanish():
 def test_neither_a_spike_nor_an_overflow_sets_the_level():
     stage = Stage({"spike": {"enable": False}}).step(5).step(first_gradient=[1e6])
     assert stage.step(3, first_gradient=[math.inf, 1e30]).step(20).found == []
+
+
+def test_weight_decay_that_is_added_to_the_gradient_does_not_hide_it():
+    stage, weight = Stage().step(5), np.linspace(-1, 2, 8)
+    for _ in range(5):
+        stage.step(first_before=weight, first_gradient=0.01 * weight + 1e-13, sigmoid=[0, 1])
+        weight = 0.99 * weight
+    assert stage.found == [("vanishing_gradient", "first", 5, "open")]
 
 
 def test_a_shallow_fall_becomes_the_new_normal():

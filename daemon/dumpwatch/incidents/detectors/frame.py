@@ -30,6 +30,11 @@ def operation(tensor: Tensor) -> str:
     return tensor.op_type.strip("_").lower()
 
 
+def is_result(tensor: Tensor) -> bool:
+    """Whether it is the first output of a forward call. msprobe gives a backward call the same op type."""
+    return tensor.io == "output" and tensor.slot == 0 and "backward" not in tensor.node.rsplit(".", 2)[1:]
+
+
 class Index:
     """What the detectors look up by tensor or layout, kept as long as the run's catalog."""
 
@@ -49,7 +54,7 @@ class Index:
             new = [
                 number
                 for number, tensor in enumerate(tensors[known:], known)
-                if tensor.io == "output" and tensor.slot == 0 and operation(tensor) in RECTIFIERS
+                if is_result(tensor) and operation(tensor) in RECTIFIERS
             ]
             self.rectifiers = np.append(self.rectifiers, new) if new else self.rectifiers
             self.places = np.full(len(tensors) + 1, -1)
@@ -68,6 +73,7 @@ class Parts:
         """Batch, weights, activations, loss and gradients."""
         self.backward = roles[self.flowing] == Role.GRADIENT
         self.stored = roles[self.flowing] == Role.WEIGHT
+        self.batch = roles[self.flowing] == Role.BATCH
         self.has_backward = bool(self.backward.any())
         weights = sorted(graph.weights(), key=lambda weight: weight.value)
         fields = [(weight.value, weight.before, weight.gradient, weight.rate, weight.update) for weight in weights]

@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from dumpwatch.graph import Role
 from dumpwatch.incidents.detectors.detector import Detector, Factor, State, Steps, Switch
 from dumpwatch.incidents.detectors.frame import Floats, Frame
 from dumpwatch.incidents.detectors.memory import Ledger
@@ -18,6 +17,8 @@ RAISED = 3
 """A value this many times the median stays out of the history until it is clear that no climb began with it."""
 LEAP = 8
 """A tensor this many times its usual size may be where a spike began."""
+BATCH_LEAP, RELIEF = 30, 6
+"""A batch this many times its usual size bears the loss out, whose limit is then this many times lower."""
 CALM_STEPS = 3
 
 
@@ -73,43 +74,51 @@ class Spike(Detector[SpikeLimits, Memory]):
             return
         if state.loss_tensor != frame.parts.loss:  # the graph has learnt better, perhaps of a loss scale
             state.loss_tensor, state.loss = frame.parts.loss, Signal()
-        limits, spiking = self.limits, self.is_open(state)
-        signals = (
-            ("loss", state.loss, abs(frame.loss), limits.loss_factor),
-            ("gradient norm", state.gradients, frame.gradient_norm, limits.gradient_factor),
-            ("weight norm", state.weights, frame.weight_norm, limits.weight_factor),
-        )
-        shown = [signal for signal in signals if math.isfinite(signal[2])]
-        rises = [
-            f"the {name} rose to {value:.3g}, {_times(rise)} its recent median"
-            for name, signal, value, factor in shown
-            if (rise := signal.rise(value, factor, limits.history, spiking))
-        ]
-        if spiking:
-            if rises:
-                state.calm = 0
-                self.extend(state, frame)
-            elif shown and not frame.ruined:
-                state.calm += 1
-                if state.calm >= CALM_STEPS:
-                    self.close(state)
+        if self.is_open(state):
+            self._follow(frame, state)
             return
 
         growth = _growth(frame, state)
+        corroborated = (growth[frame.parts.batch] >= BATCH_LEAP).any()
+        rises = self._rises(frame, state, self.limits.loss_factor / (RELIEF if corroborated else 1))
         if rises:
-            origin = state.lead or _origin(frame, growth) or _unexplained(frame)
+            origin = (not corroborated and state.lead) or _origin(frame, growth) or _unexplained(frame)
             summary = f"{_sentence(rises[0])[:-1]}; {origin.summary}."
             story: tuple[str, ...] = (_sentence(f"in iteration {origin.iteration}, {origin.summary}"),)
             story += tuple(_sentence(f"in iteration {frame.step.iteration}, {rise}") for rise in rises)
             self.open(state, replace(origin, summary=summary, story=story, last_iteration=frame.step.iteration))
             state.lead, state.calm = None, 0
-        elif state.loss.raised and abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak):
+        elif state.loss.raised and (state.lead or abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak)):
             state.lead = state.lead or _origin(frame, growth) or _unexplained(frame)
         elif (growth[frame.parts.stored] >= LEAP).any():
             # An update shows in the weights of one step, and in the loss of the next.
             state.lead = _origin(frame, growth, weights_only=True)
         else:
             state.lead = None
+
+    def _follow(self, frame: Frame, state: Memory) -> None:
+        if math.isfinite(frame.loss):
+            state.weights = Signal()  # they stay large, and the loss tells whether that still matters
+        if self._rises(frame, state, self.limits.loss_factor):
+            state.calm = 0
+            self.extend(state, frame)
+        elif not frame.ruined:
+            state.calm += 1
+            if state.calm >= CALM_STEPS:
+                self.close(state)
+
+    def _rises(self, frame: Frame, state: Memory, loss_factor: float) -> list[str]:
+        """Take in the signals. Gives a clause for each that spikes."""
+        signals = (
+            ("loss", state.loss, abs(frame.loss), loss_factor),
+            ("gradient norm", state.gradients, frame.gradient_norm, self.limits.gradient_factor),
+            ("weight norm", state.weights, frame.weight_norm, self.limits.weight_factor),
+        )
+        return [
+            f"the {name} rose to {value:.3g}, {_times(rise)} its recent median"
+            for name, signal, value, factor in signals
+            if math.isfinite(value) and (rise := signal.rise(value, factor, self.limits.history, self.is_open(state)))
+        ]
 
 
 def _growth(frame: Frame, state: Memory) -> Floats:
@@ -131,7 +140,7 @@ def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Inciden
     if (sizes > 0).any():
         leapt[frame.values[~(sizes >= np.median(sizes[sizes > 0]))]] = 0
     places = np.flatnonzero(leapt)
-    batch = places[frame.graph.roles()[frame.rows["tensor"][places]] == Role.BATCH].tolist()
+    batch = sorted(place for place in frame.flowing[frame.parts.batch].tolist() if leapt[place])
     weights = leapt[frame.values] > 0
     if not (weights_only or frame.graph.recorded):
         weights &= frame.magnitudes[frame.befores] > sizes / 2  # or else this step's update did it, as a consequence

@@ -6,13 +6,15 @@ import numpy as np
 from msgspec import field
 
 from dumpwatch.incidents.detectors.detector import Detector, Factor, State, Steps, Switch
-from dumpwatch.incidents.detectors.frame import Frame, operation
+from dumpwatch.incidents.detectors.frame import Floats, Frame, is_result, operation
 from dumpwatch.incidents.detectors.memory import Ledger, Streaks
 
 NOISE = 1e-5
 """A gradient this far below the largest is rounding noise, like that of a bias which a normalisation cancels."""
 ADAPTATION = 0.2
 SATURATED = 1e-6
+PROPORTIONAL = 2e-5
+"""Allows for statistics of six digits."""
 
 
 class VanishingGradientLimits(Switch, frozen=True, kw_only=True):
@@ -37,7 +39,7 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
             return
         ids, limits = frame.parts.weights, self.limits
         usual, source = state.sizes.lines(ids, 2)
-        now = frame.magnitudes[frame.gradients]
+        now = _without_decay(frame)
         # The graph may find a better tensor for a gradient, such as one without the loss scale.
         usual[source != frame.parts.gradients] = 0
         source[:] = frame.parts.gradients
@@ -82,6 +84,20 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
             self.open(state, finding)
 
 
+def _without_decay(frame: Frame) -> Floats:
+    """The gradients' magnitudes, with 0 for one that is a multiple of its weight, and so nothing but weight decay."""
+    sizes, norms = frame.magnitudes[frame.gradients], frame.rows["l2"]
+    weights = frame.values if frame.graph.recorded else frame.befores
+    decay = sizes / frame.magnitudes[weights]
+    alike = np.abs(norms[frame.gradients] / norms[weights] / decay - 1) < PROPORTIONAL
+    alike &= np.abs(norms[weights]) > frame.magnitudes[weights] * (1 + PROPORTIONAL)  # one element proves nothing
+    if alike.any():
+        gradient, weight = frame.statistics(frame.gradients)[:3], frame.statistics(weights)[:3]
+        alike &= (np.abs(gradient - decay * weight) < PROPORTIONAL * sizes).all(axis=0) & (weight[0] < weight[1])
+        sizes[alike] = 0
+    return sizes
+
+
 def _saturated(frame: Frame) -> int:
     """The last row of a sigmoid or tanh whose output touches a bound, where its slope is nothing; or -1."""
     rows = frame.rows
@@ -89,6 +105,6 @@ def _saturated(frame: Frame) -> int:
     for place in np.flatnonzero(highest | (np.abs(rows["min"]) <= SATURATED))[::-1].tolist():
         tensor = frame.tensor(place)
         squashes = operation(tensor) == "sigmoid" or (operation(tensor) == "tanh" and highest[place])
-        if squashes and tensor.io == "output" and ".backward" not in tensor.node:
+        if squashes and is_result(tensor):
             return int(place)
     return -1
