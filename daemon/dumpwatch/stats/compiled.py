@@ -83,7 +83,7 @@ def _machine() -> Any:
 def _compile(module: str, maker: str, *arguments: str) -> bytes:
     llvm, machine = _llvm(), _machine()
     function = getattr(importlib.import_module(f"{__package__}.kernels.{module}"), maker)(*arguments)
-    code = llvm.parse_assembly(function.inspect_llvm(), llvm.create_context())
+    code = llvm.parse_assembly(function.inspect_llvm())
     code.get_function(function.native_name).name = _ENTRY
     for value in (*code.functions, *code.global_variables):
         if not value.is_declaration and value.name != _ENTRY:
@@ -101,7 +101,7 @@ def _compile(module: str, maker: str, *arguments: str) -> bytes:
 
 def _link(code: bytes) -> Kernel:
     llvm = _llvm()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), _machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     address = engine.get_function_address(_ENTRY)
