@@ -284,7 +284,7 @@ class _Map(_Shared):
         self.workers = workers
         self.capacity = workers * (prefetch if workers <= 4 else max(1, prefetch * 4 // workers))
         # No more than a queue's length, or a full queue could hide between two callbacks.
-        self.step = max(1, min(max(self.capacity, 8), 32) // batched)
+        self.step = max(1, min(max(self.capacity, 8), 64) // batched)
         self.rows = [0, 0]
         """In and out, over all iterators."""
         self.passing: _Pass | None = None
@@ -313,7 +313,7 @@ class _Map(_Shared):
         queued = (row_seconds - before) / max(now - then, 1e-6) - self.workers - 1
         weight = max(0.0, now - then) * counts
         self._weight += weight
-        fields = []
+        fields: list[dict[str, Any]] = []
         for side in (0, 1):
             size = min(max(queued - side * self.capacity, 0), self.capacity)
             self._sums[side] += size * weight
@@ -577,11 +577,16 @@ class _Job:
                 op["busy_seconds"] = max(0.0, stage.inside(now) - sum(child.inside(now) for child in children))
                 op["running"] = stage.times[0] in ("starting", "waiting")
             elif stage.function:
-                op["busy_seconds"], entered, left = stage.function.cells
-                op["running"] = entered > left
+                seconds, entered, left = stage.function.cells
+                op.update(busy_seconds=seconds / stage.workers, running=entered > left)
             if stage.times[0] and stage.parent is None:
                 waited, worked = stage.seconds(now)
-                op["consumer"] = {"waited_seconds": waited, "worked_seconds": worked, "state": stage.times[0]}
+                op["consumer"] = {
+                    "waited_seconds": waited,
+                    "worked_seconds": worked,
+                    "state": stage.times[0],
+                    "start_seconds": stage.start_up,
+                }
             ops.append(op)
             taken = rows * stage.rows_per_row if rows is not None and stage.rows_per_row else None
             for child in children:

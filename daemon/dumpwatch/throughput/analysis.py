@@ -16,6 +16,8 @@ FULL = 0.5
 NEARLY_EMPTY = 0.2
 OFTEN_EMPTY = 0.25
 BUSY = 0.7
+CLEAR_DROP = 0.3
+"""A queue this much fuller than the next is not starved, though it runs empty at the end of each epoch."""
 
 Stages = Mapping[int, Operator]
 
@@ -56,7 +58,7 @@ def judge(
 
     tree = list(_below(stages, top))
     busiest = max(tree, key=lambda op: op.busy_share or 0)
-    if all(op.busy_share is not None for op in tree) or (busiest.busy_share or 0) / max(1, busiest.num_workers) >= BUSY:
+    if all(op.busy_share is not None for op in tree) or (busiest.busy_share or 0) >= BUSY:
         evidence = f"{fact}, and {busiest.busy_share:.0%} of the time was spent in {busiest.title}."
         return Finding("input_bound", evidence, busiest, _remedy(busiest))
 
@@ -113,7 +115,11 @@ def _suspects(stages: Stages, op: Operator, after: float | None, moving: Contain
     """The stages at or below `op`, whose output is starved, that have all the input that they want."""
     after = after if op.queue_fill is None else op.queue_fill
     inputs = _inputs(stages, op, moving)
-    short = [child for child in inputs if child.queue_fill is None or _starved(child)]
+    short = [
+        child
+        for child in inputs
+        if child.queue_fill is None or (_starved(child) and child.queue_fill < (after or 0) + CLEAR_DROP)
+    ]
     if not short:
         yield _Suspect(op, after, min((child.queue_fill or 0 for child in inputs), default=None))
     for child in short:

@@ -18,6 +18,7 @@ class Consumer(Struct, frozen=True, gc=False):
     waited_seconds: Amount
     worked_seconds: Amount
     state: ConsumerState | None = None
+    start_seconds: Amount = 0.0
 
 
 class Counter(Struct, frozen=True, gc=False):

@@ -132,10 +132,13 @@ class History:
         finding = counters.judge(window, stages, self._root)
         job = None
         if beat:
+            loop = top.consumer or counters.Consumer(0, 0)
             job = Job(
                 life="finished" if last.finished else "failed" if beat.error else "beating",
                 started=beat.started,
-                consumer=top.consumer.state if top.consumer else None,
+                consumer=loop.state,
+                start_seconds=loop.start_seconds,
+                step_seconds=(loop.waited_seconds + loop.worked_seconds) / (top.rows or 1),
                 where=beat.where,
                 activity=beat.activity,
                 paused=beat.paused,

@@ -32,19 +32,18 @@ class Pace:
         for rank, track in self._tracks.items():
             track.update(now, progress.get(rank), counted.get(rank), behind)
         tracks = list(self._tracks.values())
-        self._stall = self._revise(stalls.find(now, tracks, self.stall_after_seconds))
+        self._stall = self._revise(now, stalls.find(now, tracks, self.stall_after_seconds))
         return ([self._stall] if self._stall else []) + self._stragglers.find(now, tracks)
 
-    def _revise(self, stops: list[stalls.Stop]) -> Incident | None:
+    def _revise(self, now: float, stops: list[stalls.Stop]) -> Incident | None:
         """One episode lasts until the rank that it names moves, and its severity never falls."""
         for stop in stops:
             if stop.severity != "info":
-                stop.track.forget_pause()
+                stop.track.paged = True
         found, held = stalls.incident(stops) if stops else None, self._stall
-        if held is None or (track := self._tracks.get(held.rank)) is None or track.sequence != held.sequence:
+        if held is None or (track := self._tracks.get(held.rank)) is None or track.moved_at == now:
             return found
-        job = track.pipeline.job if track.pipeline else None
-        if not held.pages or (job and job.life == "finished"):
+        if not held.pages or (track.job and track.job.life == "finished"):
             return found
         if found and found.pages and found.rank == held.rank:
             return found

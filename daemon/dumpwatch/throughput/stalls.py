@@ -15,6 +15,7 @@ OUT_OF_REACH_SECONDS = 60
 PIPELINE_SECONDS = 20
 STEP_SECONDS = 30
 BETWEEN_EPOCHS_SECONDS = 120
+SLOW_START_SECONDS = 60
 FIRST_BATCH_SECONDS = 600
 PAUSE_SECONDS = 3600
 """For the first step, and for a loop that takes no batch but is visibly at work."""
@@ -57,12 +58,12 @@ def find(now: float, tracks: Sequence[Track], stall_after: float | None) -> list
 def incident(stops: Sequence[Stop]) -> Incident:
     track, severity = stops[0].track, stops[0].severity
     stage = track.pipeline.stuck_at if track.pipeline else None
-    job = track.pipeline.job if track.pipeline else None
+    job = track.job
     story = [f"Rank {stop.track.rank} {stop.text}" for stop in stops[:8]]
     if len(stops) > len(story):
         story.append(f"{len(stops) - len(story)} more ranks have stopped.")
     if track.learnt:
-        story.append(f"Rank {track.rank} had advanced at least every {max(track.gaps):.3g} s.")
+        story.append(f"Rank {track.rank} had advanced about every {track.usual_gap:.3g} s, or more often.")
     return Incident(
         kind="stall",
         severity=severity,
@@ -81,11 +82,11 @@ def incident(stops: Sequence[Stop]) -> Incident:
 
 
 def _life(track: Track) -> str | None:
-    return track.pipeline.job.life if track.pipeline and track.pipeline.job else None
+    return track.job.life if track.job else None
 
 
 def _paused(track: Track) -> bool:
-    job = track.pipeline.job if track.pipeline else None
+    job = track.job
     return bool(job and job.paused and job.life in ("beating", "frozen"))
 
 
@@ -109,8 +110,9 @@ def _with_probe(now: float, track: Track, busy_at: float, stall_after: float | N
     # The first step compiles the model, and the first batch waits for workers and shuffle buffers.
     if job.consumer == "starting" or track.pipeline.delivered <= 1 or not (job.consumer or track.learnt):
         if silence < max(stall_after or 0, FIRST_BATCH_SECONDS if job.consumer == "starting" else PAUSE_SECONDS):
-            return Stop(track, "info", 0, f"is still starting{where}.")
+            return Stop(track, "info", 0, f"is still starting{where}.") if silence >= SLOW_START_SECONDS else None
         return Stop(track, "warning", 2, f"has not got past its start{where}.")
+    least: float
     if job.life == "frozen":
         least, blame, text = (
             STEP_SECONDS,
@@ -119,7 +121,11 @@ def _with_probe(now: float, track: Track, busy_at: float, stall_after: float | N
         )
         busy_at = now if track.active_at >= now - quiet - 2 else busy_at
     elif stage and job.consumer in ("waiting", None):
-        least, blame, text = PIPELINE_SECONDS, 3, f"waits for data: {stage.title} has stopped."
+        least, blame, text = (
+            max(PIPELINE_SECONDS, 3 * job.start_seconds),
+            3,
+            f"waits for data: {stage.title} has stopped.",
+        )
         busy_at = float("-inf")
     elif job.consumer == "idle":
         least, blame, text = BETWEEN_EPOCHS_SECONDS, 1, f"stands still between epochs{where}."
@@ -128,9 +134,7 @@ def _with_probe(now: float, track: Track, busy_at: float, stall_after: float | N
     limit = stall_after or track.limit(least)
     if silence >= limit and (now - busy_at >= limit or silence >= max(limit, track.limit(PAUSE_SECONDS))):
         return Stop(track, "warning", blame, text)
-    if now - busy_at < min(limit, NOTICE_SECONDS):
-        return Stop(track, "info", 0, "takes no batch while the job does other work, such as evaluating or saving.")
-    return Stop(track, "info", blame, text)
+    return None if now - busy_at < min(limit, NOTICE_SECONDS) else Stop(track, "info", blame, text)
 
 
 def _without_probe(

@@ -38,7 +38,7 @@ class Operator(Struct, frozen=True, kw_only=True, gc=False):
     """Of its output queue, from 0 to 1, on average."""
     queue_empty_share: float | None = None
     busy_share: float | None = None
-    """The share of time spent in this stage, its inputs excluded."""
+    """The share of time that each of its workers spent in this stage, its inputs excluded."""
 
     @property
     def title(self) -> str:
@@ -64,6 +64,10 @@ class Job(Struct, frozen=True, kw_only=True):
     """Once the heartbeat has ended unfinished, the process is `frozen`, `gone`, or on a host `out_of_reach`."""
     started: float
     consumer: ConsumerState | None = None
+    start_seconds: float = 0.0
+    """How long the first batch took. Each epoch may start as slowly."""
+    step_seconds: float = 0.0
+    """The mean time from one batch to the next."""
     where: str | None = None
     """The line at which the training loop stands, while it takes no batch."""
     activity: int = 0

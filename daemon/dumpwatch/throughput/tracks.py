@@ -1,12 +1,16 @@
 """What has been seen of each rank's progress, from which limits are learnt."""
 
 from collections import deque
-from statistics import median
+from statistics import median_low
 
-from dumpwatch.throughput.status import RankPipeline
+from dumpwatch.throughput.status import Job, RankPipeline
 
 MIN_GAPS = 2
 MAX_MARKS = 300
+PAUSE_MEMORY_SECONDS = 6 * 3600
+OUTLIVED_SECONDS = 60
+OUTLIVED_ITERATIONS = 5
+"""A counter file that stays quiet through this many new iterations is left over from another job."""
 
 
 class Track:
@@ -22,12 +26,21 @@ class Track:
         """When any row or tensor last arrived."""
         self.active_at = float("-inf")
         """When it was last seen doing other work, such as evaluating or saving."""
-        self.gaps: deque[float] = deque(maxlen=100)
-        """Seconds between the updates that showed a new step."""
+        self.paged = False
+        """Whether its present silence is a warning."""
         self.marks: deque[tuple[float, int]] = deque(maxlen=MAX_MARKS)
-        """The time and position at each of those updates."""
+        """The time and position at each update that showed a new step."""
+        self.usual_gap = 0.0
+        self._gaps: deque[float] = deque(maxlen=5)
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=20)
+        """When each long pause ended, and the silence that it makes normal."""
         self._seen = False
         self._tensors_at_step = 0
+        self._iterations_unaccompanied = 0
+
+    @property
+    def job(self) -> Job | None:
+        return self.pipeline.job if self.pipeline else None
 
     @property
     def position(self) -> int:
@@ -35,65 +48,23 @@ class Track:
         return self.pipeline.delivered if self.pipeline else self.iteration
 
     @property
-    def kind(self) -> tuple[str, ...]:
+    def kind(self) -> tuple[int | None, int] | None:
         """Positions compare only between ranks of one kind."""
-        return (
-            tuple([op.op_type for op in self.pipeline.ops if op.op_id == self.pipeline.root]) if self.pipeline else ()
-        )
+        return (self.pipeline.root, len(self.pipeline.ops)) if self.pipeline else None
 
     @property
     def learnt(self) -> bool:
-        return len(self.gaps) >= MIN_GAPS
-
-    @property
-    def usual_gap(self) -> float:
-        return median(list(self.gaps)[-5:]) if self.gaps else 0.0
+        return len(self._gaps) >= MIN_GAPS
 
     @property
     def sequence(self) -> int:
         """Tells one episode from another, and stays the same when the daemon restarts."""
-        job = self.pipeline.job if self.pipeline else None
         rows = self.pipeline.progress if self.pipeline else 0
-        return (int(job.started * 1e6 if job else 0) + rows + self.tensors) % 2**63
+        return (rows + (int(self.job.started * 1e6) if self.job else self.tensors)) % 2**63
 
     def limit(self, least: float) -> float:
-        """The silence that is far past its pace: ten usual steps, and three times the longest recent pause."""
-        return max(least, 10 * self.usual_gap, 3 * max(self.gaps, default=0))
-
-    def update(
-        self, now: float, dump: tuple[int, int, int] | None, pipeline: RankPipeline | None, behind: bool
-    ) -> None:
-        """`behind` says that tensors wait to be checked, so that the dump's pace is the daemon's, not the job's."""
-        was, position, (execution, iteration, tensors) = self.pipeline, self.position, dump or (0, 0, 0)
-        restarted = execution != self.execution or bool(pipeline) != bool(was)
-        moved = tensors != self.tensors or (behind and not pipeline)
-        if pipeline and was:
-            moved |= pipeline.progress != was.progress
-            restarted |= pipeline.progress < was.progress
-            if pipeline.job and was.job:
-                restarted |= pipeline.job.started != was.job.started
-                if pipeline.job.activity != was.job.activity:
-                    self.active_at = now
-        if iteration != self.iteration:
-            self.tensors_per_iteration = (tensors - self._tensors_at_step) / max(1, iteration - self.iteration)
-            self._tensors_at_step = tensors
-        self.pipeline, self.execution, self.iteration, self.tensors = pipeline, execution, iteration, tensors
-        if moved or restarted:
-            self.moved_at = now
-        if restarted or not self._seen or (behind and not pipeline):
-            self.gaps.clear()
-            self.marks.clear()
-        elif self.position != position:
-            if self.marks:
-                self.gaps.append(now - self.marks[-1][0])
-            if self.position < position or (pipeline and was and pipeline.root != was.root):
-                self.marks.clear()
-            self.marks.append((now, self.position))
-        self._seen = True
-
-    def forget_pause(self) -> None:
-        """A stall that paged someone must not teach that such silence is normal."""
-        self.marks.clear()
+        """The silence that is far past its pace: ten usual steps, and longer than the pauses that it is known for."""
+        return max(least, 10 * self.usual_gap, *(allowed for _, allowed in self._pauses))
 
     def rate(self, now: float, seconds: float) -> float | None:
         """Steps a second over at least the last `seconds`, or None if it has not been followed for that long."""
@@ -101,3 +72,55 @@ class Track:
             if now - time >= seconds and time < self.marks[-1][0]:
                 return (self.marks[-1][1] - position) / (self.marks[-1][0] - time)
         return None
+
+    def update(
+        self, now: float, dump: tuple[int, int, int] | None, pipeline: RankPipeline | None, behind: bool
+    ) -> None:
+        """`behind` says that tensors wait to be checked, so that the dump's pace is the daemon's, not the job's."""
+        was, position, (execution, iteration, tensors) = self.pipeline, self.position, dump or (0, 0, 0)
+        if pipeline and pipeline.quiet_seconds > OUTLIVED_SECONDS:
+            self._iterations_unaccompanied += iteration != self.iteration and not behind
+            pipeline = pipeline if self._iterations_unaccompanied < OUTLIVED_ITERATIONS else None
+        else:
+            self._iterations_unaccompanied = 0
+        blind = behind and not pipeline
+        restarted = execution != self.execution or bool(pipeline) != bool(was) or not self._seen
+        moved = tensors != self.tensors or blind
+        if pipeline and was:
+            moved |= pipeline.progress != was.progress
+            restarted |= pipeline.progress < was.progress
+            if pipeline.job and was.job:
+                restarted |= pipeline.job.started != was.job.started
+                if pipeline.job.activity != was.job.activity or pipeline.job.paused:
+                    self.active_at = now
+        if iteration != self.iteration:
+            self.tensors_per_iteration = (tensors - self._tensors_at_step) / max(1, iteration - self.iteration)
+            self._tensors_at_step = tensors
+        self.pipeline, self.execution, self.iteration, self.tensors = pipeline, execution, iteration, tensors
+
+        if restarted or blind:
+            self.marks.clear()
+        if restarted:
+            self._gaps.clear()
+            self._pauses.clear()
+            self.usual_gap = self.job.step_seconds if self.job else 0.0
+        elif self.position != position and not blind:
+            self._note_step(now, self.position < position or bool(pipeline and was and pipeline.root != was.root))
+        if moved or restarted:
+            self.moved_at = now - (pipeline.quiet_seconds if pipeline and pipeline.job and not self._seen else 0)
+            self.paged = False
+        self._seen = True
+
+    def _note_step(self, now: float, renumbered: bool) -> None:
+        if self.marks:
+            gap = now - self.marks[-1][0]
+            # A pause with visible work is excused each time, so it need not loosen the limit for a hang.
+            if self._gaps and gap > 3 * max(1, self.usual_gap) and self.active_at <= self.marks[-1][0]:
+                self._pauses.append((now, gap * (1.5 if self.paged else 3)))
+            self._gaps.append(gap)
+            self.usual_gap = median_low(self._gaps)
+        while self._pauses and now - self._pauses[0][0] > PAUSE_MEMORY_SECONDS:
+            self._pauses.popleft()
+        if renumbered:
+            self.marks.clear()
+        self.marks.append((now, self.position))
