@@ -1,0 +1,114 @@
+"""The page as one file, for `check --html`. It holds as much history as fits a size that can be mailed."""
+
+import base64
+import gzip
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from dumpwatch import table
+from dumpwatch.engine.overview import RunView
+from dumpwatch.errors import ConfigError, DumpwatchError
+from dumpwatch.model import Incident
+from dumpwatch.store import RunStore
+from dumpwatch.store.run import POINT
+from dumpwatch.store.schema import Head
+from dumpwatch.throughput import PipelineStatus
+from dumpwatch.throughput.survey import survey
+from dumpwatch.web import assets, page, series, wording
+
+MAX_TENSORS = 100_000
+MAX_POINTS = 200_000
+MAX_POINTS_OF_NOTE = 20_000
+"""For the loss and the origins, which get a longer history than the other tensors."""
+MAX_MAPS = 4
+"""Of incidents, and as many of ranks' latest steps."""
+
+
+def write(view: RunView, file: str) -> None:
+    """Raises ConfigError if the file cannot be written."""
+    html = render(view)
+    try:
+        with open(file, "w", encoding="utf-8", newline="") as stream:
+            stream.write(html)
+    except OSError as error:
+        raise ConfigError(f"--html {file}: {error.strerror}; name a file in a folder that can be written") from error
+
+
+def render(view: RunView) -> str:
+    status = view.status
+    incidents = [each for each in wording.by_urgency(status.incidents) if wording.is_of_values(each)]
+    incidents.sort(key=lambda each: each.severity != "critical")
+    ranks = list(dict.fromkeys([*(each.rank for each in incidents), *(each.rank for each in status.ranks)]))
+    data = {
+        "tensors": series.listing(view, 0, MAX_TENSORS),
+        "series": dict(_histories(view, ranks, incidents)),
+        "maps": {f"incident={each.id}": page.map_of(view, each.rank, each) for each in incidents[:MAX_MAPS]}
+        | {f"rank={rank}": page.map_of(view, rank, None) for rank in ranks[:MAX_MAPS]},
+        "hits": page.hits_of(view),
+    }
+    style, script, plotly = map(assets.read, ("page.css", "page.js", "plotly.js"))
+    embedded: dict[str, object] = {
+        "policy": assets.policy(
+            f"{assets.digest(script)} {assets.digest(plotly)}", assets.digest(style), "img-src data:"
+        ),
+        "style": style.decode(),
+        "script": script.decode(),
+        "icon": base64.b64encode(assets.read("icon.svg")).decode(),
+        "packed": {"data": _pack(msgspec.json.encode(data)), "plotly": _pack(plotly)},
+    }
+    return page.report(view, _pipeline(view), embedded)
+
+
+def _pack(content: bytes) -> str:
+    return base64.b64encode(gzip.compress(content, 4, mtime=0)).decode()
+
+
+def _pipeline(view: RunView) -> PipelineStatus:
+    try:
+        return survey(view.root)
+    except DumpwatchError:
+        return PipelineStatus()  # most dumps have no profiling file
+
+
+def _histories(view: RunView, ranks: Sequence[int], incidents: Sequence[Incident]) -> Iterator[tuple[int, Any]]:
+    """The first rank, thinned if need be, and then those that fit whole."""
+    store, room = view.store, MAX_POINTS
+    assert store
+    for rank in ranks:
+        heads = [head for _, head in store.heads(rank)]
+        whole = sum(head.rows for head in heads) <= room
+        if not whole and rank != ranks[0]:
+            return
+        own = [each for each in incidents if each.rank == rank]
+        chosen = heads if whole else _thinned(heads, own, room)
+        room -= sum(head.rows for head in chosen)
+        steps = [store.rows(head.id)[:MAX_POINTS] for head in chosen]
+        points = np.array([(head.id, rank, head.execution, head.iteration) for head in chosen], POINT)
+        points, rows = points.repeat([len(step) for step in steps]), table.join(steps)
+        if not whole and (noted := _of_note(view, store, rank, own)):
+            others = ~np.isin(rows["tensor"], noted)
+            their_points, their_rows = (part[-MAX_POINTS_OF_NOTE:] for part in store.history(noted, rank))
+            points, rows = np.concatenate([points[others], their_points]), table.join([rows[others], their_rows])
+        order = rows["tensor"].argsort(kind="stable")  # like values side by side pack smaller
+        kept = {"steps": len(chosen), "steps_in_all": len(heads)}
+        yield rank, series.columns(store.catalog, points[order], table.pick(rows, order)) | kept
+
+
+def _thinned(heads: Sequence[Head], incidents: Sequence[Incident], room: int) -> list[Head]:
+    """Half of the room goes to the steps nearest an incident's beginning or the end, and half to an even spread."""
+    onsets = {(each.execution, each.iteration) for each in incidents[:MAX_MAPS]}
+    marks = [index for index, head in enumerate(heads) if (head.execution, head.iteration) in onsets]
+    distances = np.abs(np.arange(len(heads))[:, None] - np.array(marks or [len(heads) - 1])).min(axis=1)
+    count = max(1, room // max(head.rows for head in heads))
+    spread = np.linspace(0, len(heads) - 1, count // 2).round().astype(int).tolist()
+    return [heads[index] for index in sorted({*distances.argsort(kind="stable")[: (count + 1) // 2].tolist(), *spread})]
+
+
+def _of_note(view: RunView, store: RunStore, rank: int, incidents: Sequence[Incident]) -> list[int]:
+    origins = {each.node for each in incidents[:MAX_MAPS]}
+    noted = [n for n, each in enumerate(store.catalog.tensors.values) if each.node in origins and each.io == "output"]
+    loss = view.graphs.of(rank).loss() if view.graphs else None
+    return noted[:MAX_MAPS] + ([] if loss is None else [loss])

@@ -1,0 +1,75 @@
+"use strict";
+// Users' names reach the page as text nodes, or as HTML that the server has escaped. Nothing here builds markup.
+
+const byId = (id) => document.getElementById(id);
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Control characters spelt out, as the server does. */
+function plain(text) {
+  const named = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
+  return text.replace(/[\x00-\x1f\x7f-\x9f]/g, (c) => named[c] ?? `\\x${c.charCodeAt(0).toString(16).padStart(2, "0")}`);
+}
+
+function parsed(html) {
+  return Object.assign(document.createElement("template"), { innerHTML: html }).content;
+}
+
+/** Make a node like `wanted` by changing only what differs, so that focus, selection and scrolling are kept. */
+function update(node, wanted) {
+  if (node.isEqualNode(wanted)) return;
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    node.nodeValue = wanted.nodeValue;
+    return;
+  }
+  for (const name of new Set([...node.getAttributeNames(), ...wanted.getAttributeNames()])) {
+    if (name === "open") continue; // the reader's to decide
+    const value = wanted.getAttribute(name);
+    if (value === null) node.removeAttribute(name);
+    else if (value !== node.getAttribute(name)) node.setAttribute(name, value);
+  }
+  updateChildren(node, wanted);
+}
+
+/** Children are paired by id, or else in order among those of one tag. */
+function updateChildren(parent, wanted) {
+  const keyOf = (node) => (node.id ? `#${node.id}` : node.nodeName);
+  const spare = Map.groupBy(parent.childNodes, keyOf);
+  const children = [...wanted.childNodes].map((child) => {
+    const old = spare.get(keyOf(child))?.shift();
+    if (old) update(old, child);
+    return old ?? child;
+  });
+  for (const node of [...spare.values()].flat()) node.remove();
+  const focused = document.activeElement;
+  // Moving an element resets its scrolling, so the white space between elements makes way for them.
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else if (child.parentNode === parent && child.nodeType === Node.ELEMENT_NODE && onlyTextBetween(next, child)) {
+      next = child.nextSibling;
+    } else parent.insertBefore(child, next);
+  }
+  if (focused !== document.activeElement && focused.isConnected) focused.focus({ preventScroll: true });
+}
+
+function onlyTextBetween(from, to) {
+  while (from && from.nodeType === Node.TEXT_NODE) from = from.nextSibling;
+  return from === to;
+}
+
+/** `options` are pairs of value and text. The choice is kept if it is still among them. */
+function offer(select, options, chosen = select.value) {
+  const listed = JSON.stringify(options);
+  if (select.dataset.listed !== listed) {
+    select.dataset.listed = listed;
+    select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+  }
+  const value = options.some(([each]) => `${each}` === `${chosen}`) ? chosen : options[0]?.[0];
+  if (select.value !== `${value}`) select.value = value;
+  select.closest("label").hidden = !options.length;
+}
