@@ -1,4 +1,4 @@
-"""The long part of the fault suite: 200 kills, and a soak of 100,000 iterations. It takes about a quarter of an hour."""
+"""The long part of the fault suite: 200 kills, and a soak of 100,000 iterations. Allow a quarter of an hour."""
 
 import os
 import time

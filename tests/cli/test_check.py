@@ -100,6 +100,6 @@ def test_every_mindspore_sample_gets_its_truth(samples):
         assert found == ([(first["op_name"], first["iteration"])] if first else []), name
         assert bool(status.watchpoints[0].hits) == bool(first), name
         assert status.unreadable == (), name
-        assert status.checked.tensors == len(status.ranks) * sum(each["tensors"] for each in truth["iterations"]), name
+        assert status.checked.tensors == sum(each["tensors"] for each in truth["iterations"]), name
     status, report = check(root / "truncated_ms210")
     assert (status, [file["path"] for file in report["unreadable"]]) == (3, [truths["truncated_ms210"]["truncated"]])

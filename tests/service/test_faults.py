@@ -8,12 +8,13 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 import time
 
 import pytest
 
 from faults import Job, agrees_with_check, kill_at_random
-from kit import Daemon, Dump, require, until
+from kit import Daemon, Dump, until
 
 # Root reads and writes whatever the modes say, unless it gives that up.
 AS_OWNER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
@@ -22,7 +23,8 @@ AS_OWNER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.ge
 def isolated(script):
     """A command prefix that first runs `script` as root of namespaces of its own."""
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
-    require(shutil.which("unshare") and not subprocess.call([*prefix, "true"]), "user namespaces are not available")
+    if not shutil.which("unshare") or subprocess.call([*prefix, "true"]):
+        pytest.skip("this kernel gives no user namespaces")
     return [*prefix, f'{script}; exec "$@"', "sh"]
 
 
@@ -130,11 +132,13 @@ def test_a_folder_that_is_unreadable_for_a_while(dump, tmp_path, part):
 
 
 def test_a_read_that_hangs_holds_up_neither_another_run_nor_the_stop(dump, tmp_path):
-    require(os.access("/dev/fuse", os.W_OK), "/dev/fuse is not available")
+    if not os.access("/dev/fuse", os.W_OK):
+        pytest.skip("this kernel gives no /dev/fuse")
     dead = tmp_path / "dead"
     dead.mkdir()
-    # A mount whose server never answers.
-    mount = f"exec 9<>/dev/fuse; mount -i -t fuse -o fd=9,rootmode=40000,user_id=0,group_id=0 none {dead}"
+    # A mount whose server never answers. The `mount` program would itself hang on it.
+    call = f"mount(b'none', b'{dead}', b'fuse', 0, b'fd=9,rootmode=40000,user_id=0,group_id=0')"
+    mount = f'exec 9<>/dev/fuse; {sys.executable} -c "import ctypes; exit(ctypes.CDLL(None).{call})"'
     with Daemon(tmp_path / "state", dead / "run", dump.root, prefix=isolated(mount)) as daemon:
         dump.train(3, bad_from=2)
         agrees_with_check(daemon, dump.root, "dump")

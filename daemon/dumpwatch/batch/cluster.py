@@ -32,7 +32,7 @@ def connect(address: str, folder: str) -> Iterator[Measure]:
         raise ConfigError("--scheduler needs Dask; install dumpwatch with the extra `cluster`") from error
     logging.getLogger("distributed").setLevel(logging.ERROR)
     try:
-        client: Any = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+        client: Any = distributed.Client(address, timeout=CONNECT_SECONDS)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"no Dask scheduler answers at {address}; check the address, such as tcp://HOST:8786"

@@ -15,6 +15,7 @@ from dumpwatch.engine.rank import Rank
 from dumpwatch.engine.scanner import Scanner
 from dumpwatch.engine.segments import Segment, position
 from dumpwatch.graph import Graphs
+from dumpwatch.model import Hit
 from dumpwatch.store import RunStore
 from dumpwatch.store.run import KEPT_HITS
 from dumpwatch.store.schema import Head, WatchpointTotals
@@ -41,6 +42,7 @@ class Examiner(Struct):
     checker: Checker
     measure: Measure
     rank_of: Callable[[int], Rank]
+    ignores: Callable[[Hit], bool]
 
     def examine(self, batch: list[tuple[Folder, Segment]]) -> None:
         pieces = [self._prepare(folder, segment) for folder, segment in batch]
@@ -137,7 +139,8 @@ class Examiner(Struct):
         self.store.add_hits(name, totals.hits, hits)
         totals.hits += verdict.count
         rank.totals.hits[name] = rank.totals.hits.get(name, 0) + verdict.count
-        before = head.hits.get(name, StepHits(0, hits[0]))
-        head.hits[name] = StepHits(
-            before.count + verdict.count, min(before.first, hits[0], key=lambda hit: hit.sequence)
-        )
+        before = head.hits.get(name)
+        # A node that is ignored must not hide the others.
+        heeded = next((hit for hit in hits if not self.ignores(hit)), hits[0])
+        first = min(before.first if before else heeded, heeded, key=lambda hit: (self.ignores(hit), hit.sequence))
+        head.hits[name] = StepHits(verdict.count + (before.count if before else 0), first)

@@ -81,7 +81,9 @@ class Engine:
         self._awaited = run.awaited_ranks
         self.scanner.settle_seconds = config.settle_seconds
         checker = Checker(config.watchpoints, self.store.catalog)
-        self._examiner = Examiner(self.store, self.scanner, self.graphs, checker, self._measure, self._rank)
+        self._examiner = Examiner(
+            self.store, self.scanner, self.graphs, checker, self._measure, self._rank, self._judge.ignores
+        )
         self._summaries = status.WatchpointSummaries(checker)
         self._judge.reconfigure(config.detectors, config.ignores, config.watchpoints)
         self._history_room = 0

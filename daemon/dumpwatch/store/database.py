@@ -44,7 +44,9 @@ class Database:
         self._retry_at = 0.0
         self._owner = folder and _own(folder)
         self._open()
-        self._last_incident: int = self.query("SELECT coalesce(max(id), 0) FROM incidents")[0][0]
+        self._last_incident = 0
+        with contextlib.suppress(StateLostError):
+            self._last_incident = self.query("SELECT coalesce(max(id), 0) FROM incidents")[0][0]
 
     def close(self) -> None:
         with self._lock:
