@@ -189,8 +189,9 @@ def test_text_cut_off_anywhere_is_incomplete():
         (dump_json({"a": call(probed([1]))}), "not a number"),
         (dump_json({"a": call(probed(shape=[2**64]))}), "shape"),
         (dump_json({}).encode("utf-16"), "UTF-8"),
+        (dump_json({"Torch.a.0.backward": BACKWARD, "Torch.a.0.forward": call()}), "sorted"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_malformed_file_is_unreadable_and_says_why(folder, text, cause):
     folder.write(FILE, text)

@@ -107,6 +107,7 @@ def semicolons(text):
         lambda text: text.replace(",", " , ").replace("output", "OUTPUT").replace("Op Name", "op_name"),
         lambda text: "Run 7\n\n" + text,
         lambda text: text.replace("Add,Add-op2", DEFAULT_HEADER + "Add,Add-op2"),
+        lambda text: text.replace("1700000000000001", "1.700000000000001E+15").replace(",0,0,", ",0.0,0.00,"),
         semicolons,
         lambda text: "sep=;\n" + semicolons(text),
         lambda text: semicolons(text).replace(";", "\t"),
@@ -115,6 +116,7 @@ def semicolons(text):
 def test_a_file_saved_again_gives_the_same_rows(tmp_path, save):
     (folder, clean), (other, saved) = read(tmp_path / "a", CLEAN), read(tmp_path / "b", save(CLEAN))
     assert saved.problems == {}
+    assert saved.identities.tolist() == clean.identities.tolist()
     assert other.tensors(saved) == folder.tensors(clean)
     assert other.statistics(saved) == folder.statistics(clean)
 

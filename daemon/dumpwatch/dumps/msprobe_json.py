@@ -1,6 +1,7 @@
 """The text of msprobe's `dump.json`, as a list of tensors in the order of execution."""
 
 import codecs
+import operator
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -194,6 +195,10 @@ def _op_type(name: str) -> str:
 
 def _execution_order(names: list[str]) -> list[str]:
     """File order, with each module's parameter gradients after the backward calls that led to them."""
+    if all(map(operator.lt, names, names[1:])) and _backward_comes_first(names):
+        raise UnreadableError(
+            "its keys were sorted, which loses the order of execution; use the file as msprobe wrote it"
+        )
     gradients = [index for index, name in enumerate(names) if ".parameters_grad" in name and _GRADIENTS.search(name)]
     if not gradients:
         return names
@@ -223,3 +228,9 @@ def _execution_order(names: list[str]) -> list[str]:
             after = backward[-1] if backward else len(names)
         places[index] = max(index, after + 0.5)
     return [names[index] for index in sorted(range(len(names)), key=places.__getitem__)]
+
+
+def _backward_comes_first(sorted_names: list[str]) -> bool:
+    return not {name.replace(".backward", ".forward") for name in sorted_names if ".backward" in name}.isdisjoint(
+        sorted_names
+    )

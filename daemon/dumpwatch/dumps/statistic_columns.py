@@ -3,6 +3,7 @@
 import csv
 import re
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
@@ -43,6 +44,8 @@ _DIRECTIONS: dict[str, Direction] = {"input": "input", "output": "output"}
 _ABSENT = ("", "null", "none", "n/a")
 _WORDS = {"true": 1.0, "false": 0.0}
 _SHAPE = re.compile(r"[\[(][-\d,\s]*[\])]|\d+(?:x\d+)*|")
+_SPELT_AS_FLOAT = re.compile(r"-1|\d{1,19}([.,]\d{1,19})?([eE]\+?\d\d?)?")
+_MOST_ZEROS_DROPPED = 4
 _SPREADSHEET = "; a spreadsheet may have changed it, so import the columns as text or use the original file"
 
 
@@ -173,15 +176,23 @@ def _bad_cell(column: str, cell: object, expected: str) -> UnreadableError:
     return UnreadableError(f"{_TITLES[column][0]} is {str(cell)[:40]!r}, not {expected}{_SPREADSHEET}")
 
 
-def _whole_numbers(column: str, cells: NDArray[Any]) -> NDArray[Any]:
-    """A timestamp that a spreadsheet rounded to `1.79888E+15` is refused: the order of operators went with it."""
+def _whole_numbers(column: str, cells: NDArray[Any]) -> NDArray[np.int64]:
     try:
         values = cells.astype(np.int64)
     except (ValueError, OverflowError):
-        values = None
-    if values is None or values.min() < (0 if column in ("sequence", "slot") else -1):
-        raise _bad_cell(column, cells[0], "a whole number")  # shown only for a single line
+        values = np.array([_whole_number(column, cell) for cell in cells], np.int64)
+    if values.min() < (0 if column in ("sequence", "slot") else -1):
+        raise _bad_cell(column, values.min(), "a whole number")
     return values
+
+
+def _whole_number(column: str, cell: str) -> int:
+    """A timestamp that a spreadsheet rounded to `1.79888E+15` is refused: the order of operators went with it."""
+    if _SPELT_AS_FLOAT.fullmatch(cell.strip()):
+        value = Decimal(cell.replace(",", "."))
+        if int(value.as_tuple().exponent) <= _MOST_ZEROS_DROPPED and value == int(value) < 2**63:
+            return int(value)
+    raise _bad_cell(column, cell, "a whole number with all its digits")
 
 
 def _direction(cell: str) -> Direction:
