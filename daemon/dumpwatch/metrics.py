@@ -75,9 +75,9 @@ _RANK: tuple[tuple[str, str, Callable[[RankStatus], Value]], ...] = (
     ("tensors_checked_total", "Tensors checked.", lambda r: r.tensors),
     ("bytes_checked_total", "Bytes of tensor data read.", lambda r: r.bytes),
     ("last_iteration", "The iteration of the latest tensor.", lambda r: r.iteration),
-    ("loss", "The latest finite loss.", lambda r: r.trends.loss),
-    ("gradient_norm", "The latest L2 norm of all gradients.", lambda r: r.trends.gradient_norm),
-    ("weight_norm", "The latest L2 norm of all weights.", lambda r: r.trends.weight_norm),
+    ("loss", "The latest loss; absent while it is not finite.", lambda r: r.trends.loss),
+    ("gradient_norm", "The latest L2 norm of all gradients, likewise.", lambda r: r.trends.gradient_norm),
+    ("weight_norm", "The latest L2 norm of all weights, likewise.", lambda r: r.trends.weight_norm),
     (
         "overflow_headroom_ratio",
         "The factor by which some tensor may still grow before it overflows.",

@@ -67,7 +67,8 @@ def test_promtool_accepts_the_rules_and_their_tests():
 
 def test_a_diverging_run_reaches_the_webhook_and_fills_the_dashboard(samples, tmp_path):
     root = shutil.copytree(samples("mindspore") / "diverge_ms210", tmp_path / "llama")
-    with Daemon(tmp_path / "state", root) as daemon, monitoring(tmp_path, daemon) as (alerts, query):
+    healthy = samples("mindspore") / "train_eval_ms210"
+    with Daemon(tmp_path / "state", root, healthy) as daemon, monitoring(tmp_path, daemon) as (alerts, query):
 
         def count_rows():
             now = time.time()

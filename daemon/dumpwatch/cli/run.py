@@ -50,7 +50,8 @@ def default_state_dir() -> Path:
 
 
 @click.command("run")
-@click.argument("dump_dirs", metavar="[DUMP_DIR]...", nargs=-1, type=click.Path(readable=False))
+# Not of type Path, which would look at each folder and hang on a dead file server.
+@click.argument("dump_dirs", metavar="[DUMP_DIR]...", nargs=-1, shell_complete=click.Path().shell_complete)
 @daemon_options
 def command(
     dump_dirs: tuple[str, ...], config_file: str | None, state_dir: Path | None, address: str, web_config: str | None
