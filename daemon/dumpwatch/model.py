@@ -120,6 +120,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     execution: int = 0
     sequence: int = 0
     """Of the origin's row."""
+    first_iteration: int | None = None
+    """The onset of an earlier fault that led to this one, such as a spike before a NaN."""
     last_iteration: int = 0
     ranks: tuple[int, ...] = ()
     hits: int = 0
@@ -134,6 +136,10 @@ class Incident(Struct, frozen=True, kw_only=True):
     """The origin's inputs and outputs."""
     opened_at: float = 0.0
     """When dumpwatch found it, in seconds since the epoch."""
+
+    @property
+    def onset(self) -> int:
+        return self.iteration if self.first_iteration is None else self.first_iteration
 
     @property
     def pages(self) -> bool:

@@ -1,6 +1,7 @@
 """Turns a table of a configuration file into a struct, with errors that name the key."""
 
 import difflib
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -81,6 +82,7 @@ def numbers(spec: Numbers) -> frozenset[int]:
     return frozenset(found)
 
 
+@functools.lru_cache
 def size_bytes(spec: int | str) -> int:
     """A size such as `"200 GiB"` or `"1.5GB"` in bytes. Raises ValueError."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?))?b?\s*", str(spec).lower())

@@ -21,8 +21,7 @@ from dumpwatch.store.schema import Head, RankTotals
 from dumpwatch.table import Rows, Step
 
 CHECKPOINT_STEPS = 64
-CHECKPOINT_ROWS = 40_000
-"""The judge's state is saved after this many steps or rows. The last two checkpoints are kept."""
+"""The judge's state is saved after this many steps, or `checkpoint_rows` rows. The last two checkpoints are kept."""
 
 
 class Rank:
@@ -34,6 +33,7 @@ class Rank:
         self.heads = heads
         self.due = bool(heads)
         """Whether the judge has something to see."""
+        self.checkpoint_rows = 1
         self._root = root
         self._store = store
         self._rows: dict[int, list[Rows]] = {}
@@ -154,7 +154,7 @@ class Rank:
         return self.timeline.index(last) + 1 if last else 0
 
     def _maybe_checkpoint(self, judge: Judge, head: Head) -> None:
-        self._since_checkpoint += max(1 / CHECKPOINT_STEPS, min(head.rows / CHECKPOINT_ROWS, 0.5))
+        self._since_checkpoint += max(1 / CHECKPOINT_STEPS, min(head.rows / self.checkpoint_rows, 0.5))
         if self._since_checkpoint >= 1:
             self._since_checkpoint = 0
             self._checkpoints.append(head)

@@ -155,6 +155,7 @@ class Engine:
             since = scanner.found_at.get(number, self._started)
             quiet = not rank.settled and not scanner.backlog.has(number) and scanner.is_settled(since)
             if rank.due or quiet:
+                rank.checkpoint_rows = thinning.checkpoint_rows(len(self.ranks), self.config.history)
                 scan = scanner.scans + self._finished
                 rank.advance(self._judge, self.graphs.of(number), self._missing, scan, quiet)
                 self._rank_status[number] = status.of_rank(rank, self._judge.trends(number))

@@ -92,7 +92,7 @@ def last_good_iteration(ranks: Mapping[int, Rank], incidents: Sequence[Incident]
     if faults and (rank := ranks.get(faults[0].rank)):
         fault = faults[0]
         steps = [head for head in rank.heads if head.execution == fault.execution]
-        good = list(itertools.takewhile(lambda head: head.iteration != fault.iteration, steps))
+        good = list(itertools.takewhile(lambda head: head.iteration != fault.onset, steps))
         return good[-1].iteration if good and len(good) < len(steps) else None
     settled = [next((head for head in reversed(rank.heads) if head.settled), None) for rank in ranks.values()]
     reached = [(head.execution, head.iteration) for head in settled if head]

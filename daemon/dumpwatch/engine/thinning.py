@@ -11,6 +11,7 @@ from dumpwatch.table import ROW
 
 MAX_STEPS = 16_000
 """Of all ranks together, since each step costs memory however few its rows are."""
+MAX_CHECKPOINT_ROWS = 40_000
 SLACK = 0.85
 GUARDED_INCIDENTS = 8
 """On the rank where it began, the steps around this many of the latest incidents stay whatever the budget."""
@@ -18,6 +19,11 @@ GUARDED_INCIDENTS = 8
 
 def cost(rows: int, settings: History) -> int:
     return max(rows * ROW.itemsize, size_bytes(settings.max_bytes) // MAX_STEPS)
+
+
+def checkpoint_rows(ranks: int, settings: History) -> int:
+    """The steps since the last checkpoint but one cannot be dropped, so they get half of the budget."""
+    return max(1, min(MAX_CHECKPOINT_ROWS, size_bytes(settings.max_bytes) // (4 * ranks * ROW.itemsize)))
 
 
 def thin(ranks: Iterable[Rank], incidents: Sequence[Incident], settings: History) -> int:
