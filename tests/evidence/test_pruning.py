@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from drive import Live
 from dump_files import DEFAULT_HEADER, call, dump_json, probed, pt, statistic_line
 from dumpwatch.config import Prune
-from dumpwatch.evidence import disk
 from dumpwatch.evidence.disk import Keeper
 from kit import Daemon, Dump, require, until
 
@@ -35,6 +34,7 @@ class Kept(Live):
             busy = self.engine.poll()
             self.keeper.tend(self.now)
             if not busy and not self.keeper.busy:
+                until(lambda: not self.keeper.shredder.pending)
                 return self.status
 
     def settle(self):
@@ -275,21 +275,28 @@ def test_a_dump_that_cannot_be_changed_is_told_with_the_remedy(dump, tmp_path):
     graph.chmod(0o700)
 
 
-@settings(max_examples=10)
-@given(st.lists(st.integers(1, 60), min_size=1, max_size=6))
-def test_ending_between_any_two_pieces_of_work_leaves_no_half_iteration(tmp_path_factory, lives):
-    dump = Dump(tmp_path_factory.mktemp("ends") / "dump")
-    for iteration in range(12):
-        dump.step(iteration, bad=iteration == 6)
-    kept = Kept(dump, {"keep_last": 2, "keep_around_incident": 1})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(disk, "SLICE_SECONDS", 0)
-        for pieces in lives:
-            Live.poll(kept, 6), Live.poll(kept, 6), Live.poll(kept, 6)
-            kept.keeper.tend(kept.now)
-            for _ in range(pieces + 25):
-                kept.keeper.tend(kept.now + 10)
-            assert {len(os.listdir(folder)) for folder in dump.root.glob("rank_0/Net/0/*")} == {3}
+def test_what_a_killed_daemon_had_discarded_is_not_checked_again_and_goes(dump):
+    kept = Kept(dump.train(6), None)
+    kept.settle()
+    kept.close()
+    discarded = (dump.root / "rank_0/Net/0/0").rename(dump.root / "rank_0/.dumpwatch-pruned-1")
+    next(discarded.iterdir()).unlink()
+    kept = Kept(dump, {"keep_last": 2})
+    assert kept.settle().checked.tensors == 18
+    assert (kept.left(), os.listdir(dump.root / "rank_0")) == ([4, 5], ["Net"])
+
+
+@settings(max_examples=5)
+@given(st.sets(st.integers(1, 39), max_size=2), st.integers(1, 4), st.integers(0, 3), st.integers(0, 39))
+def test_a_live_job_ends_with_just_its_evidence_and_its_last_steps(tmp_path_factory, faults, last, around, restart):
+    dump = Dump(tmp_path_factory.mktemp("live") / "dump")
+    kept = Kept(dump, {"keep_last": last, "keep_around_incident": around})
+    for iteration in range(40):
+        dump.step(iteration, bad=iteration in faults)
+        kept.poll(1)
+        if iteration == restart:
             kept.restart()
-    assert kept.settle().checked.tensors == 36
-    assert (kept.left(), os.listdir(dump.root / "rank_0")) == ([5, 6, 7, 10, 11], ["Net"])
+    status = kept.settle()
+    spans = [range(each.iteration - around, each.last_iteration + around + 1) for each in status.incidents]
+    assert status.checked.tensors == 120 and faults <= set(kept.left())
+    assert kept.left() == [n for n in range(40) if n >= 40 - last or any(n in span for span in spans)]

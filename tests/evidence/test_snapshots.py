@@ -62,9 +62,10 @@ def test_an_incidents_snapshot_tells_the_story_with_the_dump_and_the_daemon_gone
     shown = dumpwatch("snapshot", "show", snapshot).stdout
     assert "It began at Exp-op2, iteration 10, rank 1. Last good iteration: 9." in shown.splitlines()[-1]
     assert "expected ranks that wrote nothing: 2" in shown
-    assert [
-        line.split()[:3] for line in shown.partition("Exp-op2 input 0, rank 1")[2].splitlines()[4:6]
-    ] == [["9", "90", "90"], ["10", "100", "100"]]
+    assert [line.split()[:3] for line in shown.partition("Exp-op2 input 0, rank 1")[2].splitlines()[4:6]] == [
+        ["9", "90", "90"],
+        ["10", "100", "100"],
+    ]
 
 
 def test_incidents_are_deferred_not_dropped_and_recorded_once_across_restarts(dump):
@@ -147,7 +148,8 @@ def test_the_daemons_own_crash_leaves_a_snapshot(dump, tmp_path):
         from dumpwatch import service
         async def fault(daemon):
             raise RuntimeError("a fault of our own")
-        sys.exit(service.serve(service.Options(["dump"], None, pathlib.Path("state"), "127.0.0.1:0", None), [], fault))"""
+        options = service.Options(["dump"], None, pathlib.Path("state"), "127.0.0.1:0", None)
+        sys.exit(service.serve(options, [], fault))"""
     dump.train(2)
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, timeout=120).returncode == 1
     assert len(snapshots(tmp_path / "state/snapshots", "crash")) == 1

@@ -1,6 +1,7 @@
 """Files of the dump that a snapshot keeps a copy of: the origin's tensors, and the graphs."""
 
 import contextlib
+import fnmatch
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -45,12 +46,12 @@ class Copy(Recorder):
 
     def _read(self, offset: int) -> bytes:
         """Each chunk opens the file anew, since even closing it may hang."""
-        size = self._source.size
+        length = min(CHUNK_BYTES, self._source.size - offset)
         with open_regular(self._source.path) as file:
             file.seek(offset)
-            chunk = file.read(CHUNK_BYTES)
-        if len(chunk) != min(CHUNK_BYTES, size - offset):
-            raise UnreadableError("the file changed while it was copied")
+            chunk = file.read(length)
+        if len(chunk) < length:
+            raise UnreadableError("the file was cut short while it was copied")
         return chunk
 
 
@@ -98,15 +99,16 @@ def tensor_files(root: str, folders: Sequence[bytes], wanted: Sequence[Observati
 def graph_files(root: str, rank: int, folders: Sequence[bytes]) -> list[Source]:
     """MindSpore's graphs and orders, and the call stacks and module tree of an msprobe step."""
     paths = [os.path.join(root, *parts_of(key), name) for key in folders for name in ("stack.json", "construct.json")]
-    for folder, suffix in (("graphs", ".ir"), ("execution_order", ".csv"), ("graphs", ".pb")):
-        paths += _listing(os.path.join(root, f"rank_{rank}", folder), suffix)
+    # Not the global order files: they only count iterations, and cannot be read while the job appends.
+    for folder, pattern in (("graphs", "*.ir"), ("execution_order", "ms_execution_order_*.csv"), ("graphs", "*.pb")):
+        paths += _listing(os.path.join(root, f"rank_{rank}", folder), pattern)
     return [source for path in paths[:MAX_GRAPH_FILES] if (source := _source(root, path))]
 
 
-def _listing(folder: str, suffix: str) -> Iterator[str]:
+def _listing(folder: str, pattern: str) -> Iterator[str]:
     with contextlib.suppress(OSError):
         names = sorted(os.listdir(folder), key=lambda name: (len(name), name))
-        yield from (os.path.join(folder, name) for name in names if name.endswith(suffix))
+        yield from (os.path.join(folder, name) for name in fnmatch.filter(names, pattern))
 
 
 def _source(root: str, path: str) -> Source | None:

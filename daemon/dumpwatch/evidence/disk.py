@@ -5,13 +5,12 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 from msgspec.structs import replace
 
 from dumpwatch.config import Prune
 from dumpwatch.engine import Engine
-from dumpwatch.engine.folder import Parts
 from dumpwatch.engine.scanner import parts_of
 from dumpwatch.errors import printable
 from dumpwatch.evidence import removal, retention
@@ -37,6 +36,7 @@ class Keeper:
         self.status = DiskStatus()
         self._engine = engine
         self._census = Census(engine)
+        self.shredder = removal.Shredder(engine.run.path)
         self._retention: retention.Retention | None = None
         self._prune: Prune | None = None
         self._work: Generator[None, None, None] | None = None
@@ -94,6 +94,11 @@ class Keeper:
         if prune and not self._engine.scanner.problem:
             problem = yield from self._cut(spared, prune, budget)
             self._publish(budget)
+        if failure := self.shredder.failure:  # the next census finds the folder again
+            self.shredder.failure = None
+            problem = _explain(printable(os.path.join(self._engine.run.path, *failure[0])), failure[1])
+        if self.shredder.pending:
+            self._changed_at = self._now
         if problem and self._now >= self._logged_at + LOG_SECONDS:
             self._logged_at = self._now
             log.warning("%s: %s", self._engine.run.name, problem)
@@ -112,7 +117,7 @@ class Keeper:
             free_bytes, free_files = disk.f_bavail * disk.f_frsize, disk.f_favail if disk.f_files else None
         self.status = replace(
             status,
-            dump_bytes=total,
+            dump_bytes=total + sum(self.shredder.pending.values()),
             written_bytes=written,
             free_bytes=free_bytes,
             free_files=free_files,
@@ -123,7 +128,7 @@ class Keeper:
         """Delete the oldest folders that may go, until the dump is under `budget`. Returns why that failed."""
         census = self._census
         while census.leftovers and not prune.dry_run:
-            yield from self._empty(census.leftovers.pop())
+            self.shredder.add(census.leftovers.pop())
         holdings = [each for each in census.holdings.values() if not each.gone]
         excess = census.total - sum(each.size for each in census.holdings.values() if each.gone) - (budget or 0)
         if budget is not None and excess <= 0:
@@ -145,7 +150,7 @@ class Keeper:
                 reason = _UNDELETABLE
             elif not reason:
                 size = holding.size
-                reason = yield from self._delete(holding, prune)
+                reason = self._delete(holding, prune)
                 failures += reason == _UNDELETABLE
                 excess -= 0 if reason else size
             if reason:
@@ -161,7 +166,7 @@ class Keeper:
             f"but nothing more may be deleted (folders kept: {why}); raise max_bytes, or keep or dump less"
         )
 
-    def _delete(self, holding: Holding, prune: Prune) -> Generator[None, None, str | None]:
+    def _delete(self, holding: Holding, prune: Prune) -> str | None:
         """Returns why the folder stays, if it does."""
         engine, parts = self._engine, parts_of(holding.key)
         root, hot = engine.run.path, engine.scanner.hot.get(parts)
@@ -198,8 +203,8 @@ class Keeper:
                     pruned_iterations=status.pruned_iterations + 1,
                     pruned_bytes=status.pruned_bytes + holding.size,
                 )
+                self.shredder.add(discarded, holding.size)
                 self._forget(holding)
-                yield from self._empty(discarded)
         return holding.obstacle
 
     def _forget(self, holding: Holding) -> None:
@@ -207,19 +212,10 @@ class Keeper:
         self._census.total -= holding.size
         holding.size, holding.measured, holding.gone = 0, True, True
 
-    def _empty(self, parts: Parts) -> Iterator[None]:
-        root = self._engine.run.path
-        try:
-            yield from removal.empty(root, parts)
-        except OSError as error:
-            if self._now >= self._logged_at + LOG_SECONDS:
-                self._logged_at = self._now
-                log.error("%s: %s", self._engine.run.name, _explain(printable(os.path.join(root, *parts)), error))
-
 
 def _explain(path: str, error: OSError) -> str:
     remedies = {
         errno.EROFS: "; under systemd, add the dump's folder to ReadWritePaths=",
         errno.EACCES: "; run dumpwatch as the user who writes the dump",
     }
-    return f"cannot prune {path}: {error.strerror}{remedies.get(error.errno or 0, '')}"
+    return f"cannot prune {path}: {error.strerror or error}{remedies.get(error.errno or 0, '')}"

@@ -9,6 +9,9 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
+import threading
+from collections import deque
 from collections.abc import Iterator
 
 from dumpwatch.dumps import layouts, msprobe, names, statistic
@@ -18,6 +21,7 @@ from dumpwatch.store.schema import Cursor
 from dumpwatch.table import Catalog
 
 DISCARDED = ".dumpwatch-pruned-"
+MAX_THREADS = 16
 
 CHANGED = "unfinished, unchecked or unreadable"
 LINKED = "behind a link"
@@ -99,17 +103,52 @@ def discard(root: str, parts: Parts, cursor: Cursor) -> Parts:
     return (*anchor, name)
 
 
-def empty(root: str, parts: Parts) -> Iterator[None]:
-    """Delete a discarded folder, a file at a time. Raises OSError."""
-    # The daemons of several hosts may share the folder, and another may be at the same work.
-    with contextlib.suppress(FileNotFoundError), opened(root, parts[:-1]) as parent:
-        for _, folders, files, folder in os.fwalk(parts[-1], topdown=False, dir_fd=parent):
-            for name in files:
-                os.unlink(name, dir_fd=folder)
-                yield
-            for name in folders:
-                os.rmdir(name, dir_fd=folder)
-        os.rmdir(parts[-1], dir_fd=parent)
+class Shredder:
+    """Empties discarded folders in the background.
+
+    On a file server, or a disk that trims as it deletes, each file takes milliseconds. One thread would fall
+    behind the job, and the engine's own thread would stop checking.
+    """
+
+    def __init__(self, root: str) -> None:
+        self.failure: tuple[Parts, OSError] | None = None
+        """The latest, until its reader clears it."""
+        self._root = root
+        self._lock = threading.Lock()
+        self._sizes: dict[Parts, int] = {}
+        self._queue: deque[Parts] = deque()
+        self._threads = 0
+
+    @property
+    def pending(self) -> dict[Parts, int]:
+        """The folders that are still there, with their sizes."""
+        return self._sizes.copy()
+
+    def add(self, parts: Parts, size: int = 0) -> None:
+        with self._lock:
+            if parts in self._sizes:
+                return
+            self._sizes[parts] = size
+            self._queue.append(parts)
+            if self._threads < MAX_THREADS:
+                threading.Thread(target=self._work, name="pruning", daemon=True).start()
+                self._threads += 1
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._threads -= 1
+                    return
+                parts = self._queue.popleft()
+            try:
+                # The daemons of several hosts may share the folder, and another may be at the same work.
+                with contextlib.suppress(FileNotFoundError), opened(self._root, parts[:-1]) as parent:
+                    shutil.rmtree(parts[-1], dir_fd=parent)
+            except OSError as error:
+                self.failure = parts, error
+            finally:
+                del self._sizes[parts]
 
 
 def _listing(folder: int) -> dict[str, bool]:
