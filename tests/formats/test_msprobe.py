@@ -159,6 +159,14 @@ def test_a_tensor_file_is_measured_and_one_never_written_leaves_the_statistics(f
     assert (records.files, records.rows["flags"].tolist()) == ([""], [POS_INF | table.REPORTED])
 
 
+def test_the_statistics_serve_for_a_type_that_cannot_be_measured(folder):
+    folder.write("dump_tensor_data/a.npy", b"")
+    records = read(
+        folder, {"Functional.fft.0.forward": {"output": [probed(inf, dtype="Complex64", data_name="a.npy")]}}
+    )
+    assert (records.files, records.rows["flags"].tolist()) == ([""], [POS_INF | table.REPORTED])
+
+
 @pytest.mark.parametrize("name", ["../../../outside.npy", "{root}/outside.npy", "link.npy", "..", "a\0.npy"])
 def test_a_data_name_cannot_leave_its_folder(folder, name):
     (folder.root / "outside.npy").write_bytes(npy([1.0]))

@@ -20,8 +20,11 @@ from dumpwatch.model import Tensor
 from dumpwatch.table import Catalog
 
 SUFFIXES = (".npy", ".pt")
-WATCHED = 64
-"""So many of a plain folder's files are watched for being overwritten: the oldest, whose turn comes next."""
+WATCHED, WATCHED_PER_STEP = 64, 2
+"""So many of a plain folder's files are watched for being overwritten: the oldest, whose turn comes next.
+
+Steps' folders are many, and only a restarted job returns to them, in the same order as before.
+"""
 
 _TENSOR_DUMP = re.compile(r"(.+)_(?i:bool|b?float\d*|u?int\d+|complex\d+)_([0-9]{1,8})\.npy", re.DOTALL)
 
@@ -34,7 +37,7 @@ class FlatReader:
         self._catalog = catalog
         self._msprobe: msprobe.MsprobeReader | None = None
         self._mindspore = mindspore.IterationReader(folder, place, catalog)
-        self._plain = _PlainFiles(folder, catalog)
+        self._plain = _PlainFiles(folder, catalog, WATCHED if place.iteration is None else WATCHED_PER_STEP)
         self._recognised: dict[str, bool] = {}
         self._position = 0
 
@@ -68,8 +71,9 @@ class _Version(NamedTuple):
 class _PlainFiles:
     """These names have no timestamp, so scripts and restarted jobs overwrite them. Each version is a record."""
 
-    def __init__(self, folder: str, catalog: Catalog) -> None:
+    def __init__(self, folder: str, catalog: Catalog, watched: int) -> None:
         self.growing: tuple[str, ...] = ()
+        self._watched = watched
         self._folder = os.path.join(folder, "")
         self._catalog = catalog
         self._returned: dict[str, _Version] = {}
@@ -78,7 +82,7 @@ class _PlainFiles:
 
     def read(self, names: list[str], final: bool) -> Records:
         returned = self._returned
-        if not any(self._version(name) != returned[name] for name in self._oldest):
+        if not final and not any(self._version(name) != returned[name] for name in self._oldest):
             names = [name for name in names if name not in returned]
         else:
             self._returned = returned = {name: returned[name] for name in names if name in returned}
@@ -93,7 +97,7 @@ class _PlainFiles:
                 else:
                     returned[name] = new[name] = version
         watched = returned.keys() & {*self._oldest, *new}
-        self._oldest = heapq.nsmallest(WATCHED, watched, key=lambda name: (returned[name].modified, name))
+        self._oldest = heapq.nsmallest(self._watched, watched, key=lambda name: (returned[name].modified, name))
         self.growing = (*self._oldest, *sorted(problems))
         return self._records(new, problems)
 

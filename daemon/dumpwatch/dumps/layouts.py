@@ -24,7 +24,7 @@ _LEVELS = {
     # msprobe names the folder of a job without a process group `rank`, or after the process.
     "WORKER": f"rank_?(?P<rank>{_NUMBER})?|(?P<worker>proc[0-9]+)",
     "DEVICE": f"(?P<rank>{_NUMBER})",
-    "NET": r"(?!(?:graphs|execution_order|debug_files|rdr)\Z)[^.]+",
+    "NET": r"(?!(?:graphs|execution_order|debug_files|rdr)\Z)[^.].*",
     "MODEL": r"[^.].*",
     "GRAPH": f"(?P<graph>{_NUMBER})",
     "ITERATION": f"(?P<iteration>{_NUMBER})",  # so never `constants` or `init`

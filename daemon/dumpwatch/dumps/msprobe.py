@@ -13,6 +13,7 @@ from dumpwatch.dumps.jobs import Problem
 from dumpwatch.dumps.reading import MIX, no_records, stamp
 from dumpwatch.dumps.records import Records
 from dumpwatch.errors import IncompleteError, UnreadableError
+from dumpwatch.stats.dtypes import STORAGE
 from dumpwatch.table import Catalog, Rows
 
 FILES = ("dump.json", "debug.json")
@@ -56,18 +57,7 @@ class MsprobeReader:
         path = os.path.join(self._folder, self._file)
         if stamp(path) == self._stamp:
             return
-        self._stamp = None
-        with open_regular(path) as file:
-            before = stamp(file.fileno())
-            if before.size > MAX_BYTES:
-                raise UnreadableError(
-                    f"it is larger than {MAX_BYTES >> 30} GiB; dump fewer calls with msprobe's `list`"
-                )
-            text = file.read(before.size)
-            if stamp(file.fileno()) != before:
-                raise IncompleteError("it is being rewritten")
-        self._stamp = before
-        dump = msprobe_json.parse(text, self._catalog)
+        dump = msprobe_json.parse(self._text(path), self._catalog)
         self._problem = None
         self._awaits_records = dump.task == "tensor" and not len(dump.rows)
         identities = _identify(dump)
@@ -77,6 +67,18 @@ class MsprobeReader:
         self._generation = generation
         self._waiting = dump, identities
 
+    def _text(self, path: str) -> bytes:
+        self._stamp = None
+        with open_regular(path) as file:
+            before = stamp(file.fileno())
+            if before.size > MAX_BYTES:
+                raise UnreadableError(f"it is over {MAX_BYTES >> 30} GiB; dump fewer calls with msprobe's `list`")
+            text = file.read(before.size)
+            if stamp(file.fileno()) != before:
+                raise IncompleteError("it is being rewritten")
+        self._stamp = before
+        return text
+
     def _take(self, dump: msprobe_json.Dump, identities: NDArray[np.uint64], final: bool) -> Records:
         new = ~np.isin(identities, self._returned)
         ready = new.copy()
@@ -84,8 +86,8 @@ class MsprobeReader:
         paths = [""] * len(new)
         measured = np.zeros(len(new), bool)
         present = self._tensor_files() if any(dump.files) else set()
-        for index, name in enumerate(dump.files):
-            if type(name) is not str:
+        for index, (name, layout) in enumerate(zip(dump.files, dump.rows["layout"].tolist(), strict=True)):
+            if type(name) is not str or not _measurable(name, self._catalog.layouts[layout].dtype):
                 continue
             if name in present:
                 paths[index] = os.path.join(self._folder, TENSORS, name)
@@ -109,6 +111,10 @@ class MsprobeReader:
                 return {entry.name for entry in entries if not entry.is_symlink()}
         except OSError:
             return set()
+
+
+def _measurable(name: str, dtype: str) -> bool:
+    return dtype in STORAGE or (dtype.startswith("complex") and name.endswith(".pt"))
 
 
 def _identify(dump: msprobe_json.Dump) -> NDArray[np.uint64]:

@@ -100,7 +100,8 @@ class StatisticReader:
     def _consume(self, text: bytes) -> None:
         if self._bad_lines > MAX_BAD_LINES:
             raise UnreadableError(f"{self._first_bad}; gave up after {MAX_BAD_LINES} such lines")
-        lines = _decode(text).replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+        plain = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+        lines = _decode(plain).removesuffix("\n").split("\n")
         start = 0
         while start < len(lines) and not self._header:
             if self._line + start > MAX_LINES_BEFORE_HEADER:
