@@ -24,7 +24,7 @@ def tensor(kind: str) -> np.ndarray:
     stored = np.dtype("uint16" if dtype == "bfloat16" else dtype)
     values = np.random.default_rng(0).standard_normal(FILE_BYTES // stored.itemsize, np.float32)
     if content == "half NaN":
-        values[values > 0] = np.nan
+        values[::2] = np.nan
     if dtype == "bfloat16":
         return (values.view(np.uint32) >> 16).astype(stored)
     return values > 0 if dtype == "bool" else (values * 20).astype(stored)

@@ -33,7 +33,7 @@ from dumpwatch.stats.workspace import Workspace, is_plain, sweep_kernel, workspa
 _WORTH_A_THREAD = 1 << 22
 """Bytes that take a few times as long to measure as a thread takes to start."""
 _TURN = 1 << 26
-"""Bytes after which compiled code returns, so that Python can handle a signal."""
+"""Bytes after which compiled code returns, so that Python can handle a signal. More than any ordinary file."""
 _LARGE = 1 << 19
 """Bytes from which a tensor's reading outweighs the Python around it."""
 _UNMEASURED = -1
@@ -93,6 +93,7 @@ class _Crew:
             cancel()
         for thread in self._threads:
             thread.join()
+        del self._task  # it may refer to this crew, and holds the job's memory
         if self._errors:
             raise self._errors[0]
 
@@ -100,7 +101,7 @@ class _Crew:
 class _Work:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.rows = table.join([job.rows])
+        self.rows = np.frombuffer(bytearray(job.rows.tobytes()), table.ROW)
         self.address: int = self.rows.ctypes.data
         self.problems: dict[int, Problem] = {}
         self.answers: dict[int, Answer] = {}
@@ -135,12 +136,12 @@ class _Work:
                 batch.finished, batch.rows, batch.open_flags = finished.ctypes.data, self.address, OPEN_FLAGS
                 batch.known, batch.first_layout = ctypes.addressof(space.known), worker * SLOTS
                 batch.scan, batch.index = ctypes.addressof(scan), -1
-                batch.budget, learnt = _WORTH_A_THREAD, -1
+                batch.budget, learnt = _WORTH_A_THREAD if workers > 1 and not worker else _TURN, -1
                 while (status := run(ctypes.addressof(batch))) != DONE:
                     if status != UNKNOWN_HEADER:
                         batch.budget = _TURN
                         if not worker:
-                            crew.start(min(workers, count - cursor.value) - 1)
+                            crew.start(min(workers - 1, count - cursor.value))
                     elif batch.index != learnt and _learn(space, files[batch.index]):
                         learnt = batch.index
                     else:
@@ -232,6 +233,11 @@ def _learn(space: Workspace, path: str) -> bool:
         return False
 
 
+def _check(elements: Elements) -> None:
+    if not elements.path.endswith(".npy"):  # whose size has just been compared with its header
+        arrays.check(elements, os.stat(elements.path).st_size)
+
+
 class _Tensor:
     """One tensor of the later stages. Its files are opened for each segment, so few are ever open at once."""
 
@@ -240,12 +246,12 @@ class _Tensor:
         self.problem: Problem | None = None
         self._fault: Fault | None = None
         self._versions: dict[str, tuple[int, ...]] = {}
-        arrays.check(elements, os.stat(elements.path).st_size)
+        _check(elements)
         previous = None
         if ask.previous:
             with self._on_previous():
                 previous = tensors.locate(*ask.previous)
-                arrays.check(previous, os.stat(previous.path).st_size)
+                _check(previous)
                 if not previous.count or previous.count != elements.count:
                     self._fault = "other_size" if previous.count else "unreadable"
         self.reduction = Reduction(elements, ask.ranges, None if self._fault else previous, ask.tolerances)

@@ -85,7 +85,7 @@ class Batch(ctypes.Structure):
     """One thread's view of a list of `count` files, which threads take in turn by the counter at `cursor`.
 
     `paths` holds each file's offset in `names`; an empty name is skipped. `finished` holds a byte for each, and `rows`
-    a row. `index` is the file in hand, or -1. The kernel pauses after about `budget` bytes' worth of work.
+    a row. `index` is the file in hand, or -1. The kernel pauses rather than exceed `budget` bytes' worth of work.
     """
 
     _fields_ = _fields("count cursor names paths finished rows open_flags known first_layout scan index budget")

@@ -36,12 +36,14 @@ _open = types.ExternalFunction("open", _int(_long, _int))
 _close = types.ExternalFunction("close", _int(_int))
 _lseek = types.ExternalFunction("lseek", _long(_int, _long, _int))
 _pread = types.ExternalFunction("pread", _long(_int, _long, _long, _long))
+_fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _long, _long, _int))
 _memcmp = types.ExternalFunction("memcmp", _int(_long, _long, _long))
 _memset = types.ExternalFunction("memset", _long(_long, _int, _long))
 
 _SUMMARY, _QUESTION, _SCAN, _KNOWN = map(np.dtype, (Summary, Question, Scan, Known))
 _SUMMARY_BYTES, _QUESTION_BYTES, _KNOWN_BYTES = map(ctypes.sizeof, (Summary, Question, Known))
 _ROW_BYTES, _HEADER_AT = ROW.itemsize, Known.header.offset
+_SEQUENTIAL = getattr(os, "POSIX_FADV_SEQUENTIAL", 0)
 _OPENING_COST = 1 << 15
 """Opening a file takes about as long as reading this many bytes."""
 
@@ -77,6 +79,8 @@ def _read(descriptor: int, target: int, size: int, offset: int) -> int:
 @inner
 def _scan(scan: Any) -> int:
     step = max(BLOCK, READ_BYTES // max(scan.width, scan.previous_width))
+    if _SEQUENTIAL and scan.stop - scan.start > step:
+        _fadvise(scan.descriptor, 0, 0, _SEQUENTIAL)  # reads further ahead, so the disk works while we sum
     for start in range(scan.start, scan.stop, step):
         count = min(step, scan.stop - start)
         # Bytes keep their place within a page: some processors copy five times slower otherwise.
@@ -116,6 +120,8 @@ def _measure_file(batch: Any, scan: Any) -> int:
     if known.may_grow and not array(batch.finished, np.uint8)[batch.index]:
         return FAILED
 
+    if file_size > batch.budget:
+        return PAUSED
     batch.budget -= file_size
     scan.offset, scan.width, scan.sweep, scan.start, scan.stop = known.offset, known.width, known.sweep, 0, known.count
     _memset(scan.summary, 0, _SUMMARY_BYTES)
@@ -146,7 +152,7 @@ def measure_files() -> Any:
                 status = _measure_file(batch, scan)
                 _close(scan.descriptor)
                 batch.budget -= _OPENING_COST
-                if status == UNKNOWN_HEADER:
+                if status in (PAUSED, UNKNOWN_HEADER):
                     return status
             batch.index = -1
         return PAUSED

@@ -114,8 +114,8 @@ def _sweep(encoding: Encoding) -> Callable[[Any], None]:
             x = widen(values(load(again, index, kind)), wide)
             if may_scale:
                 x = x * scale
-            squares = add_squares(squares, x) if exact_squares else squares + x * x
             sums += x
+            squares = add_squares(squares, x) if exact_squares else squares + x * x
             magnitudes += absolute(x)
         block.negative, block.positive = negative, length - zeros - negative
         block.total, block.magnitudes = total(sums), total(magnitudes)
@@ -145,15 +145,14 @@ def _scrub(encoding: Encoding) -> Callable[[Any], None]:
 
     @inner
     def scrub(block: Any) -> None:
-        keep_apart()
         data, others, infinities, neg_inf = block.data, 0, 0, 0
         again = disguise(data)  # or LLVM would store only the lanes that change, which is very slow on AMD
         for index in range(0, block.count, LANES):
             bits = load(data, index, kind)
             magnitude = bits & magnitude_bits
             others += count(below(magnitude, non_finite))
-            if has_infinity:
-                infinite = equal(magnitude, non_finite)
+            infinite = equal(magnitude, non_finite)
+            if has_infinity and infinite:
                 infinities += count(infinite)
                 neg_inf += count(infinite & below(bits, 0))
             store(again, index, where(magnitude < non_finite, bits, 0))
