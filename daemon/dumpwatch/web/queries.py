@@ -1,6 +1,6 @@
 """The query parameters of each path. Anything else is refused, since a misspelt filter would silently match all."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -74,18 +74,19 @@ def parse(request: Request, kind: type[Q]) -> Q:
     values = {}
     for field in fields:
         if field.name in given:
+            # Without the `| None`, for which msgspec would take the word "null".
+            wanted = get_args(field.type)[0] if get_origin(field.type) is Union else field.type
             try:
-                values[field.name] = msgspec.convert(given[field.name], field.type, strict=False)
+                values[field.name] = msgspec.convert(given[field.name], wanted, strict=False)
             except msgspec.ValidationError as error:
-                raise HTTPException(400, f"parameter {field.name!r} must be {_expected(field.type)}") from error
+                raise HTTPException(400, f"parameter {field.name!r} must be {_expected(wanted)}") from error
         elif field.required:
             raise HTTPException(400, f"parameter {field.name!r} is required")
     return kind(**values)
 
 
 def _expected(annotation: object) -> str:
-    kind = msgspec.inspect.type_info(annotation)
-    match kind.types[0] if isinstance(kind, msgspec.inspect.UnionType) else kind:
+    match msgspec.inspect.type_info(annotation):
         case msgspec.inspect.IntType(ge=least, le=most):
             return f"a whole number from {least} to {most}"
         case msgspec.inspect.LiteralType(values=values):

@@ -30,17 +30,19 @@ CAUSES = {
 }
 
 STATES = {
-    State.STEADY: "steady",
-    State.SHRUNK: "fell 1,000-fold",
-    State.TENFOLD: "grew 10-fold",
-    State.THOUSANDFOLD: "grew 1,000-fold",
-    State.MILLIONFOLD: "grew a millionfold",
+    State.STEADY: "as usual",
+    State.SHRUNK: "under 1/1,000 of usual",
+    State.TENFOLD: "over 10 times usual",
+    State.THOUSANDFOLD: "over 1,000 times",
+    State.MILLIONFOLD: "over a million times",
     State.INF: "infinity",
     State.NAN: "NaN",
     State.MASK: "-inf all along, as in a mask",
     State.UNKNOWN: "finiteness unknown",
     State.ABSENT: "no record",
 }
+
+_WHOLE = "Every tensor that was found has been checked."
 
 
 class Judgement(NamedTuple):
@@ -76,7 +78,9 @@ def judge(status: RunStatus, live: bool) -> Judgement:
     if status.verdict != "healthy":
         return Judgement("unchecked", "No open incident so far; still checking", earlier)
     headline = "No open incident" if paging else "No fault found"
-    return Judgement("healthy", headline, f"{earlier} Every tensor that was found has been checked.".strip())
+    partly = any(each.not_evaluated for each in status.watchpoints)
+    extent = "Every tensor was read, though not every watchpoint could be evaluated on each." if partly else _WHOLE
+    return Judgement("healthy", headline, f"{earlier} {extent}".strip())
 
 
 def count(number: int, noun: str) -> str:

@@ -30,8 +30,11 @@ class Explorer {
     const ranks = this.source.ranksWithHistory(state.ranks.map(([rank]) => rank));
     const focus = state.incidents.find((each) => each.id === state.focus);
     offer(byId("plot-rank"), ranks.map((rank) => [rank, `${rank}`]), this.following ? focus?.rank : undefined);
-    if (this.following) this.chosen = (focus && this.find(focus)) ?? this.ordered[0] ?? null;
-    this.mark();
+    const followed = (focus && this.find(focus)) ?? this.ordered[0] ?? null;
+    if (this.following && followed !== this.chosen) {
+      this.chosen = followed;
+      this.search();
+    }
     await this.fetchSeries();
   }
 
@@ -59,7 +62,8 @@ class Explorer {
     return found.find((tensor) => tensor.io === "output") ?? found[0] ?? null;
   }
 
-  /** Every word must occur. The dump spells a graph's `/` and `.` as `_`, so these are all one. */
+  /** Every word must occur. The dump spells a graph's `/` and `.` as `_`, so these are all one.
+   * With no words, the tensor that is plotted comes first. */
   search(fromTop = true) {
     const alike = (text) => text.replace(/[/.]/g, "_");
     const words = alike(byId("search").value.toLowerCase()).split(/[\s*]+/).filter(Boolean);
@@ -67,7 +71,9 @@ class Explorer {
       tensor.key ??= alike(tensor.words);
       return words.every((word) => tensor.key.includes(word));
     });
-    this.matches = found.slice(0, MAX_LISTED);
+    if (fromTop) this.pinned = this.chosen?.id;
+    const pinned = words.length ? [] : found.filter((tensor) => tensor.id === this.pinned);
+    this.matches = [...new Set([...pinned, ...found.slice(0, MAX_LISTED)])].slice(0, MAX_LISTED);
     const items = this.matches.map((tensor) => {
       const name = element("span", { className: "name" }, element("bdi", {}, plain(tensor.node)));
       const properties = { id: `match-${tensor.id}`, role: "option", title: plain(tensor.node) };
@@ -111,6 +117,7 @@ class Explorer {
     const tensor = this.find(where);
     if (!tensor) throw new Error(`${plain(where.node)} was not dumped, so it has no history`);
     if ([...byId("plot-rank").options].some((each) => each.value === `${where.rank}`)) byId("plot-rank").value = where.rank;
+    this.chosen = tensor;
     this.search();
     await this.choose(tensor);
     byId("statistic").focus({ preventScroll: true });
@@ -172,17 +179,19 @@ function describe(tensor) {
 }
 
 /** The plot in words. */
-function summary(series, known) {
+function summary(series, drawn) {
   const count = series.iteration.length;
   if (!count) return `History holds no value of this tensor on rank ${series.rank}.`;
   const first = series.iteration.findIndex((_, index) => series.nan[index] || series.inf[index]);
-  const latest = ["min", "mean", "max"].filter((name) => series[name].at(-1) !== null);
+  const known = ["min", "mean", "max"].filter((name) => series[name].at(-1) !== null);
+  const alike = known.length && series.min.at(-1) === series.max.at(-1) && series.max.at(-1) !== null;
+  const latest = alike ? figure(series.max.at(-1)) : known.map((name) => `${name} ${figure(series[name].at(-1))}`).join(", ");
   return [
     `${count.toLocaleString("en")} value${count > 1 ? "s" : ""}, up to iteration ${series.iteration.at(-1)}.`,
     first >= 0 && `First ${series.nan[first] ? "NaN" : "infinity"} in iteration ${series.iteration[first]}.`,
-    latest.length && `Latest: ${latest.map((name) => `${name} ${figure(series[name].at(-1))}`).join(", ")}.`,
+    latest && `Latest: ${latest}.`,
     first >= 0 && "Lines show the finite elements.",
-    !known && "This statistic is unknown: the dump does not give it, or no element is finite.",
+    !drawn && "This statistic is unknown: the dump does not give it, or no element is finite.",
     series.thinned && `For most tensors this report holds ${series.steps} of ${series.steps_in_all} iterations.`,
   ]
     .filter(Boolean)

@@ -65,8 +65,8 @@ function traces(series, names, place) {
     });
   });
   const marks = [
-    ["inf", "infinity", "diamond", colour("infinite"), 0.9],
-    ["nan", "NaN", "x", colour("critical"), 0.96],
+    ["inf", "infinity", "diamond", colour("infinite"), 0.25],
+    ["nan", "NaN", "x", colour("critical"), 0.75],
   ].map(([column, name, symbol, color, height]) => {
     const x = series.iteration.filter((_, index) => series[column][index]);
     const marker = { symbol, color, size: 8 };
@@ -85,8 +85,9 @@ function drawPlot(target, series, { statistic, scale, onset, identity }) {
   const [quiet, line, critical] = ["quiet", "line", "critical"].map(colour);
   const grid = { gridcolor: line, zerolinecolor: line, linecolor: line, automargin: true };
   const few = series.iteration.every((x) => Math.abs(x - series.iteration[0]) < 10);
+  const marked = series.nan.includes(1) || series.inf.includes(1);
   const began = { type: "line", x0: onset, x1: onset, yref: "paper", y0: 0, y1: 1 };
-  const label = { text: "incident began ", textangle: 0, textposition: "end", xanchor: "right", yanchor: "top" };
+  const label = { text: "incident began\u2003", textangle: 0, textposition: "end", xanchor: "right", yanchor: "top" };
   const layout = {
     uirevision: identity,
     margin: { l: 50, r: 10, t: 28, b: 36 },
@@ -94,12 +95,13 @@ function drawPlot(target, series, { statistic, scale, onset, identity }) {
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     hovermode: "x unified",
+    hoversubplots: "axis",
     hoverlabel: { bgcolor: colour("card"), bordercolor: line, font: { color: colour("text") } },
-    showlegend: true,
+    showlegend: target.clientWidth > 520,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom" },
     xaxis: { ...grid, title: { text: "iteration", standoff: 4 }, tickformat: "d", showgrid: false, dtick: few ? 1 : null },
-    yaxis: { ...grid, ...axis, exponentformat: "e" },
-    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+    yaxis: { ...grid, ...axis, exponentformat: "e", domain: [0, marked ? 0.86 : 1] },
+    yaxis2: { domain: [0.88, 1], range: [0, 1], visible: false, fixedrange: true },
     shapes:
       onset === undefined
         ? []
