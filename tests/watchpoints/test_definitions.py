@@ -121,6 +121,11 @@ def test_names_are_distinct_and_printable(names, message):
         parse([{"name": name, "condition": 0} for name in names])
 
 
+def test_a_name_may_be_in_any_script():
+    name = "\u68af\u5ea6\u3000\U0001f468\u200d\U0001f4bb"
+    assert one(condition=0, name=name).name == name
+
+
 def test_the_preset_holds_mindinsights_limits_also_where_it_is_commented_out():
     text = shipped.path("config/mindinsight.toml").read_text()
     switched_on = re.sub(r"(?m)^# (?=\[\[|\w+ = )", "", text)

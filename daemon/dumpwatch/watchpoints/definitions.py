@@ -111,7 +111,7 @@ def _watchpoint(raw: dict[str, Any]) -> Watchpoint:
     rule = _rule(condition, {key: value for key, value in given.items() if key not in _KEYS})
     table = settings.convert({"name": condition.name} | {key: given[key] for key in _KEYS if key in given}, _Table)
     name = table.name.strip()
-    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+    if not 0 < len(name) <= MAX_NAME_LENGTH or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
         raise ConfigError(f"name: write 1 to {MAX_NAME_LENGTH} printable characters")
     selection = Selection(
         nodes=_words("nodes", table.nodes),
