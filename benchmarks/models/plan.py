@@ -148,6 +148,8 @@ def write_truth(run, folder, losses, origins, shown_at):
     if kind:
         # A dump that holds weights only as the forward pass read them shows an update one step late.
         late = kind in ("stuck_weight", "replica_drift") or run.fault == "rate_burst"
+        if kind == "vanishing_gradient" and run.kind == "attention":
+            late = 2  # the gradient applied at the onset still holds that of the healthy step before
         first = 0 if kind == "stuck_weight" else run.onset
         truth = {
             "kind": kind,
@@ -157,6 +159,8 @@ def write_truth(run, folder, losses, origins, shown_at):
             "ranks": list(range(run.ranks)) if kind == "replica_drift" else [run.ranks - 1],
             "nodes": origins[run.fault],
         }
+    if kind != "non_finite" and not all(map(math.isfinite, losses)):
+        raise SystemExit(f"{run.name} was meant to stay finite")
     if kind == "spike":
         truth["loss_rise"] = max(losses[run.onset : run.onset + 2]) / statistics.median(losses[: run.onset])
     truth["losses"] = [f"{loss:.4g}" for loss in losses]

@@ -150,7 +150,9 @@ def stepper(run, net):
         return Clipping(net, nn.Adam(weights, 0.01))
     if run.kind == "attention":
         return Accumulating(net, nn.AdamWeightDecay(weights, rates(0.01, 4), weight_decay=0.01))
-    return Scaling(net, nn.SGD(weights, 0.02), nn.DynamicLossScaleUpdateCell(2.0**21, 2, 25))
+    # SGD would turn a spike into NaN within three steps.
+    optimizer = (nn.Adam if run.fault == "large_batch" else nn.SGD)(weights, 0.02)
+    return Scaling(net, optimizer, nn.DynamicLossScaleUpdateCell(2.0**21, 2, 25))
 
 
 ORIGINS = {

@@ -141,7 +141,8 @@ def train(run, folder, rank, store):
         "conv": lambda: (torch.optim.SGD(trained, momentum=0.9, weight_decay=1e-4), 2e-3 if rounded else 0.02, 0),
         "recurrent": lambda: (torch.optim.Adam(trained), 1e-3 if rounded else 0.01, 0),
         "attention": lambda: (torch.optim.AdamW(trained), 0.02, 8),
-        "scaled": lambda: (torch.optim.SGD(trained), 0.02, 0),
+        # SGD would turn a spike into NaN within three steps.
+        "scaled": lambda: ((torch.optim.Adam if "large" in run.fault else torch.optim.SGD)(trained), 0.02, 0),
         "pretrained": lambda: (torch.optim.AdamW(trained, weight_decay=0, fused=True), 1e-4, 0),
     }[run.kind]()
     half = run.kind == "scaled"

@@ -11,7 +11,8 @@ def test_a_large_batch_is_named_after_five_steps_of_history(reported):
     stage = Stage(reported=reported).step(5).step(batch=[300, -200], relu=[250, 0], loss=4e4)
     assert stage.found == [("spike", "batch", 5, "open")]
     assert "batch" in stage.finding.reason
-    assert [seen.statistics.max for seen in stage.finding.evidence] == [300, 4e4]
+    assert [seen.statistics.max for seen in stage.finding.evidence] == [300]
+    assert "loss rose to 4e+04" in stage.finding.summary
 
 
 def test_the_first_operator_that_leapt_is_named_when_batch_and_weights_are_as_usual():

@@ -57,7 +57,7 @@ def test_a_shallow_fall_becomes_the_new_normal():
 
 def test_steps_without_gradients_neither_count_nor_interrupt():
     stage = Stage().step(4)
-    for _ in range(5):
+    for _ in range(4):
         assert stage.found == []
         stage.step(first_gradient=[1e-12]).evaluate(2)
     assert stage.found == [("vanishing_gradient", "first", 4, "open")]

@@ -83,12 +83,14 @@ class Spike(Detector[SpikeLimits, Memory]):
         rises = self._rises(frame, state, self.limits.loss_factor / (RELIEF if corroborated else 1))
         if rises:
             origin = (not corroborated and state.lead) or _origin(frame, growth) or _unexplained(frame)
-            summary = f"{_sentence(rises[0])[:-1]}; {origin.summary}."
-            story: tuple[str, ...] = (_sentence(f"in iteration {origin.iteration}, {origin.summary}"),)
-            story += tuple(_sentence(f"in iteration {frame.step.iteration}, {rise}") for rise in rises)
+            summary = f"{rises[0].capitalize()}; {origin.summary}."
+            untold = rises[1:] if origin.iteration == frame.step.iteration else rises
+            story = tuple(f"In iteration {frame.step.iteration}, {rise}." for rise in untold)
             self.open(state, replace(origin, summary=summary, story=story, last_iteration=frame.step.iteration))
             state.lead, state.calm = None, 0
-        elif state.loss.raised and (state.lead or abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak)):
+        elif state.loss.raised and (
+            state.lead or abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak)
+        ):
             state.lead = state.lead or _origin(frame, growth) or _unexplained(frame)
         elif (growth[frame.parts.stored] >= LEAP).any():
             # An update shows in the weights of one step, and in the loss of the next.
@@ -159,7 +161,7 @@ def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Inciden
         return None
     size, times = frame.magnitudes[place], leapt[place]
     clause = f"it began at {frame.name(place)}, which reached {size:.3g}, {_times(times)} its usual size"
-    evidence = frame.observe(*dict.fromkeys([*frame.operator(place), frame.loss_row]))
+    evidence = frame.observe(*frame.operator(place))
     return frame.finding("spike", place, clause, reason=reason, evidence=evidence)
 
 
@@ -168,10 +170,6 @@ def _unexplained(frame: Frame) -> Incident:
     place = frame.loss_row if frame.loss_row >= 0 else int(places[np.nanargmax(frame.magnitudes[places])])
     clause = f"it shows at {frame.name(place)}, and no tensor of the dump leapt before"
     return frame.finding("spike", place, clause, evidence=frame.observe(*frame.operator(place)))
-
-
-def _sentence(clause: str) -> str:
-    return f"{clause[0].upper()}{clause[1:]}."
 
 
 def _times(ratio: float) -> str:

@@ -19,7 +19,7 @@ PROPORTIONAL = 2e-5
 
 class VanishingGradientLimits(Switch, frozen=True, kw_only=True):
     factor: Factor = 1e5
-    patience: Steps = 5
+    patience: Steps = 4
     history: Steps = 3
 
 
@@ -71,7 +71,8 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
                 due &= now > 0
         if self.begins(state, frame, due):
             # Gradients flow backwards, so it began at the weight that the forward pass used last.
-            first = state.streaks.first(due, -np.where(frame.befores >= 0, frame.befores, frame.values))
+            uses = frame.values if frame.graph.recorded else frame.befores
+            first = state.streaks.first(due, np.where(uses >= 0, -uses, frame.gradients))
             place, onset = int(frame.values[first]), state.streaks.onset(first)
             summary = (
                 f"The gradient of {frame.name(place)} fell from about {usual[first]:.2g} to {now[first]:.2g} "
