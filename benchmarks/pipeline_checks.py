@@ -2,7 +2,7 @@
 
     python -m benchmarks.pipeline_checks [WORD...]    # the cases whose names hold one of the words
 
-All the cases take about five minutes, nearly all of it asleep.
+All the cases take about seven minutes, nearly all of it asleep.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +50,11 @@ CASES = [
     *(Case(name, f"--slow {slow}", stage) for name in ("MS210", "MS20") for slow, stage in CHAIN.items()),
     *(Case("MS210", f"--slow {slow} --processes --rows 1600", stage) for slow, stage in CHAIN.items()),
     *(Case("MS210", f"--slow {slow} --shape zip", stage) for slow, stage in ZIP.items()),
+    *(Case("MS210", f"--slow {slow} --row-seconds 0.08 --rows 160", stage) for slow, stage in CHAIN.items()),
+    *(
+        Case("MS210", f"--slow {slow} --then {then} --rows 2000", CHAIN[then])
+        for slow, then in pairwise(["consumer", "source", "second", "first", "source", "consumer"])
+    ),
     Case("MS210", "--slow first --shape concat", "MapOp 2"),
     Case("MS210", "--slow second --shape concat", "MapOp 4"),
     Case("MS210", "--slow filter --shape functions", "FilterOp 3"),
@@ -152,16 +158,17 @@ def check(case: Case, folder: Path) -> Result:
         return Result(case.name, warnings[0] if warnings else f"the job ended with {job.returncode}", met=False)
     if case.verdict is None:
         return Result(case.name, "no warning", target="no warning", met=True)
-    return _judge(case, [(at - events["first batch"], verdict) for at, verdict in verdicts])
+    start = events.get("change", events["first batch"])
+    return _judge(case, [(at - start, verdict) for at, verdict in verdicts if at >= start])
 
 
 def _judge(case: Case, verdicts: list[tuple[float, str | None]]) -> Result:
-    """The verdict must be right in time, and for most of the job, whose queues drain at its end."""
+    """The verdict must be right in time, and stay so for most of the job, whose queues drain at its end."""
     given = [(at, verdict) for at, verdict in verdicts if verdict]
     right = [at for at, verdict in given if verdict == case.verdict]
     if not right:
         return Result(case.name, f"wrong: {sorted({verdict for _, verdict in given})}", met=False)
-    share = len(right) / len(given)
+    share = len(right) / sum(at >= right[0] for at, _ in given)
     ours = f"{case.verdict} after {right[0]:.1f} s, in {share:.0%} of scrapes"
     return Result(case.name, ours, target=f"{VERDICT_SECONDS} s", met=right[0] <= VERDICT_SECONDS and share >= 0.75)
 

@@ -17,6 +17,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("framework", choices=["mindspore", "torch"])
 parser.add_argument("folder")
 parser.add_argument("--slow", default="consumer")
+parser.add_argument("--then", help="the stage that is slow instead from row 400 on")
+parser.add_argument("--row-seconds", type=float, default=0.01)
 parser.add_argument("--shape", default="chain", choices=["chain", "zip", "concat", "functions", "model"])
 parser.add_argument("--processes", action="store_true")
 parser.add_argument("--hang", help="the stage that stops for good")
@@ -25,7 +27,7 @@ parser.add_argument("--pauses", type=float, default=0, help="seconds of checkpoi
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--rows", type=int, default=800)
 args = parser.parse_args()
-BATCH, ROW_SECONDS, FAULT_ROW = 8, 0.01, 333
+BATCH, FAULT_ROW, CHANGE_ROW = 8, 333, 400
 
 
 def event(name):
@@ -38,7 +40,7 @@ def work(stage, row, rows=1):
         event("fault")
         time.sleep(3600)
     if stage == args.slow:
-        time.sleep(ROW_SECONDS * rows)
+        time.sleep(args.row_seconds * rows)
 
 
 class Source:
@@ -139,6 +141,9 @@ def main():
         for step, batch in enumerate(data):
             if not step and not epoch:
                 event("first batch")
+            if args.then and step * BATCH == CHANGE_ROW:
+                event("change")
+                args.slow = args.then
             if args.shape == "chain":
                 assert int(batch[0][0][0]) == step * BATCH, "the data changed"
             work("consumer", step * BATCH, BATCH)

@@ -47,6 +47,15 @@ def test_a_long_step_does_not_make_the_wait_share_swing(run):
         assert second < 20 or (status.verdict, status.consumer_wait_share) == ("keeps_up", pytest.approx(0.1, abs=0.06))
 
 
+@pytest.mark.parametrize(("busy", "queue", "expected"), [(0.4, 16, 0), (0.4, 0, 2), (0.9, None, 0), (0.4, None, 2)])
+def test_a_timed_function_is_weighed_against_stages_that_are_not_measured(run, busy, queue, expected):
+    for second in range(1, 4):
+        consumer = {"waited_seconds": second, "worked_seconds": 0}
+        batch = op(0, "BatchOp", second, [1], busy_seconds=busy * second, consumer=consumer)
+        status = run.feed([batch, op(1, "ShuffleOp", second, [2]), op(2, "MapOp", second, [], queue)])
+    assert slow(status) == expected
+
+
 def test_a_concatenation_is_judged_by_the_branch_that_it_reads(run):
     for rows in 10, 20, 30:
         ended = [op(1, "MapOp", 99, [2], 0), op(2, "CsvOp", 99, [], 0)]

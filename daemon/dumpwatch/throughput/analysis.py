@@ -16,6 +16,7 @@ FULL = 0.5
 NEARLY_EMPTY = 0.2
 OFTEN_EMPTY = 0.25
 BUSY = 0.7
+AT_WORK = 0.1
 CLEAR_DROP = 0.3
 """A queue this much fuller than the next is not starved, though it runs empty at the end of each epoch."""
 
@@ -56,17 +57,18 @@ def judge(
     if not starved:
         return Finding("keeps_up", f"{fact}.")
 
-    tree = list(_below(stages, top))
-    busiest = max(tree, key=lambda op: op.busy_share or 0)
-    if all(op.busy_share is not None for op in tree) or (busiest.busy_share or 0) >= BUSY:
-        evidence = f"{fact}, and {busiest.busy_share:.0%} of the time was spent in {busiest.title}."
-        return Finding("input_bound", evidence, busiest, _remedy(busiest))
-
     # A branch whose empty queue was seen comes first: one with a full queue may only be waiting for its sibling.
     suspects = sorted(
         _suspects(stages, top, None, moving), key=lambda s: (1 if s.after is None else s.after, -(s.before or 0))
     )
     stage, after, before = suspects[0]
+    tree = _below(stages, top)
+    busiest = max(tree, key=lambda op: op.busy_share or 0)
+    # If rows pile up before an unmeasured stage, a later one that is seen at work is the likelier cause.
+    unseen = before is not None and stage.queue_fill is None and stage in _below(stages, busiest)
+    if all(op.busy_share is not None for op in tree) or (busiest.busy_share or 0) >= (AT_WORK if unseen else BUSY):
+        evidence = f"{fact}, and {busiest.busy_share:.0%} of the time was spent in {busiest.title}."
+        return Finding("input_bound", evidence, busiest, _remedy(busiest))
     if before is not None:
         evidence = f"{fact}. The queue before {stage.title} is {before:.0%} full"
         evidence += "." if after is None else f", and the one after it {after:.0%}."
@@ -84,15 +86,18 @@ def _starved(op: Operator) -> bool:
     return fill < NEARLY_EMPTY or (fill < FULL and (op.queue_empty_share or 0) >= OFTEN_EMPTY)
 
 
-def _below(stages: Stages, op: Operator) -> Iterator[Operator]:
-    yield op
-    for child in op.children:
-        yield from _below(stages, stages[child])
+def _below(stages: Stages, op: Operator) -> list[Operator]:
+    found = [op]
+    for each in found:
+        found.extend([stages[child] for child in each.children])
+    return found
 
 
 def _inputs(stages: Stages, op: Operator, moving: Container[int]) -> list[Operator]:
     """The stages that feed `op`. An inlined one runs in its consumer's thread, so its inputs take its place."""
     children = [stages[child] for child in op.children]
+    if len(children) == 1 and not children[0].inlined:
+        return children
     if len(children) > 1 and base_type(op.op_type) != "Zip":
         # A concatenation reads one branch at a time. The queue of one that has ended is empty, too.
         children = [c for c in children if any(below.op_id in moving for below in _below(stages, c))] or children

@@ -1,9 +1,10 @@
 """`pipeline_counters_{rank}.json`, and what a few successive ones say of a pipeline."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from dumpwatch.errors import UnreadableError
 from dumpwatch.throughput import analysis, documents
@@ -31,7 +32,7 @@ class Counter(Struct, frozen=True, gc=False):
     queue_size: Amount | None = None
     queue_capacity: Count | None = None
     mean_queue_size: Amount | None = None
-    name: Name = ""
+    name: Name | None = None
     busy_seconds: Amount | None = None
     running: bool = False
     consumer: Consumer | None = None
@@ -51,7 +52,7 @@ class Heartbeat(Struct, frozen=True):
 class Counters(Struct, frozen=True):
     time: Annotated[float, Meta(ge=-1e19, le=1e19)]
     ops: list[Counter]
-    version: Literal[1] = 1
+    version: Annotated[int, Meta(ge=1, le=1)] = 1
     heartbeat: Heartbeat | None = None
     finished: bool = False
 
@@ -90,7 +91,7 @@ def describe(window: Sequence[Counters], places: list[Place], rates: Sequence[fl
             Operator(
                 op_id=op.op_id,
                 op_type=op.op_type,
-                name=op.name,
+                name=op.name or "",
                 num_workers=op.num_workers,
                 children=children,
                 depth=depth,
@@ -129,9 +130,11 @@ def judge(window: Sequence[Counters], stages: Sequence[Operator], root: int) -> 
         if consumer.state == "starting":
             return Finding("unknown", "The job is starting: the consumer has no batch yet.")
         return Finding("unknown", "The consumer has taken too few batches to judge.")
-    if not moving and share is None:
+    finding = analysis.judge(stages, last.ops[root].op_id, share, moving)
+    # Queues are empty before the first row and after the last, but rows that lie before a stage still accuse it.
+    if not moving and share is None and not (finding.stage and finding.stage.children):
         return Finding("unknown", "No row has moved.")
-    return analysis.judge(stages, last.ops[root].op_id, share, moving)
+    return finding
 
 
 def stuck_at(sample: Counters, places: list[Place], root: int) -> Operator | None:
@@ -151,6 +154,5 @@ def stuck_at(sample: Counters, places: list[Place], root: int) -> Operator | Non
 
 
 def _at_present(op: Counter) -> Counter:
-    return Counter(
-        op.op_id, op.op_type, op.rows, op.num_workers, None, op.inlined, op.queue_size, op.queue_capacity, name=op.name
-    )
+    """Without its totals, which describe the time when all went well."""
+    return replace(op, mean_queue_size=None, busy_seconds=None)
