@@ -27,7 +27,7 @@ from dumpwatch.dbg_services.values import (
 from dumpwatch.dumps.measure import warm_up
 
 MAX_WORKERS = 16
-WORKER_MIB = 2
+WORKER_MIB = 4
 """What one worker's buffers take."""
 
 

@@ -76,10 +76,10 @@ class Patterns:
         found = [False] * len(names)
         candidates = {at for needle in self._needles for at, name in enumerate(names) if needle in name.squeezed}
         for at in candidates:
-            found[at] = self._matches(names[at])
+            found[at] = self.matches(names[at])
         return found
 
-    def _matches(self, name: Name) -> bool:
+    def matches(self, name: Name) -> bool:
         for spelling in name.spellings:
             if self._exact.matches(spelling):
                 return True
