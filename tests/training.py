@@ -1,82 +1,126 @@
-"""A real, tiny training loop in NumPy that writes msprobe's module records, with places to put faults in."""
+"""Makes up training steps as rows of the table, and shows them to a judge the way the engine does."""
 
+import itertools
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 
+from dumpwatch import incidents, table, watchpoints
+from dumpwatch.graph import Graphs
+from dumpwatch.model import Layout, Tensor
+from dumpwatch.table import Catalog, Step
 
-def described(values, dtype="float32", requires_grad=True):
-    values = np.asarray(values, np.float32)
-    numbers = {"Max": values.max(), "Min": values.min(), "Mean": values.mean(), "Norm": np.linalg.norm(values)}
-    if dtype == "bfloat16":
-        numbers = {name: bfloat16(number) for name, number in numbers.items()}
-    about = {"type": "torch.Tensor", "dtype": f"torch.{dtype}", "shape": values.shape, "requires_grad": requires_grad}
-    return about | {name: float(number) for name, number in numbers.items()}
+NAN, INF = math.nan, math.inf
 
 
-def bfloat16(values):
-    bits = np.asarray(values, np.float32).view(np.uint32)
-    return ((bits + np.uint32(0x8000)) & np.uint32(0xFFFF0000)).view(np.float32)
+def row(catalog, tensor, values):
+    values = values if isinstance(values, np.ndarray) else np.array(values, np.float32)
+    rows = table.blank(1)
+    finite = values[np.isfinite(values)].astype(float)
+    counts = {"nan": np.isnan(values), "pos_inf": np.isposinf(values), "neg_inf": np.isneginf(values)}
+    for bit, (name, found) in zip((table.NAN, table.POS_INF, table.NEG_INF), counts.items(), strict=True):
+        rows[name] = found.sum()
+        rows["flags"] |= bit * bool(found.any())
+    rows["count"], rows["zero"] = values.size, (finite == 0).sum()
+    if len(finite):
+        rows["min"], rows["max"], rows["mean"] = finite.min(), finite.max(), finite.mean()
+        rows["l2"] = np.linalg.norm(finite)
+    rows["tensor"] = catalog.tensors.id(tensor)
+    rows["layout"] = catalog.layouts.id(Layout(values.dtype.name, values.shape))
+    return rows
 
 
-class Training:
-    """Linear, ReLU, a gain per unit, Linear and a squared error, trained by SGD. Ranks average their gradients."""
+def op(node, *outputs, inputs=()):
+    """A MindSpore operator's tensors. Its type is the end of its name."""
+    op_type = node.rpartition("_")[2].partition("-op")[0]
+    return [
+        (Tensor(0, op_type, node, io, slot), values)
+        for io, tensors in (("input", inputs), ("output", outputs))
+        for slot, values in enumerate(tensors)
+    ]
 
-    def __init__(self, root, ranks=1, gain_type="float32"):
-        self.root, self.gain_type = Path(root), gain_type
-        self.rng = np.random.RandomState(5)
-        start = {"hidden": self.rng.normal(0, 0.5, (4, 8)), "norm": np.ones(8), "head": self.rng.normal(0, 0.4, (8, 1))}
-        self.weights = [{name: values.astype(np.float32) for name, values in start.items()} for _ in range(ranks)]
-        self.iteration = 0
-        self.frozen, self.unreduced = set(), set()
 
-    def train(self, steps, rate=0.02, batch_scale=1.0):
-        for _ in range(steps):
-            gradients = [self._pass(rank, batch_scale) for rank in range(len(self.weights))]
-            for weights, own in zip(self.weights, gradients, strict=True):
-                for name in weights.keys() - self.frozen:
-                    mean = np.mean([each[name] for each in gradients], axis=0)
-                    weights[name] -= rate * (own[name] if name in self.unreduced else mean)
-                if self.gain_type == "bfloat16":
-                    weights["norm"] = bfloat16(weights["norm"])
-            self.iteration += 1
-        return self
+def parameter(name, values):
+    return [(Tensor(0, "Parameter", name, "output", 0), values)]
 
-    def _pass(self, rank, batch_scale):
-        weights = self.weights[rank]
-        x = self.rng.normal(0, 1, (16, 4))
-        y = 1 + x[:, :1]
-        x = x * batch_scale
-        hidden = x @ weights["hidden"]
-        active = np.maximum(hidden, 0)
-        gained = active * weights["norm"]
-        output = gained @ weights["head"]
-        d_output = 2 * (output - y) / len(y)
-        d_gained = d_output @ weights["head"].T
-        d_active = d_gained * weights["norm"]
-        d_hidden = d_active * (hidden > 0)
-        gradients = {"hidden": x.T @ d_hidden, "norm": (d_gained * active).sum(0), "head": gained.T @ d_output}
-        layers = [
-            ("hidden.Linear", x, hidden, d_hidden),
-            ("act.ReLU", hidden, active, d_active),
-            ("norm.Gain", active, gained, d_gained),
-            ("head.Linear", gained, output, d_output),
-            ("loss.MSELoss", output, np.mean((output - y) ** 2), 1.0),
-        ]
-        forward, backward = {}, {}
-        for module, given, result, d_result in layers:
-            name = module.partition(".")[0]
-            record = {"input_args": [described(given, requires_grad=given is not x)], "input_kwargs": {}}
-            forward[f"Module.{module}.forward.0"] = record = record | {"output": [described(result)]}
-            backward[f"Module.{module}.backward.0"] = {"input": [described(d_result)], "output": []}
-            if name in weights:
-                dtype, trained = self.gain_type if name == "norm" else "float32", name not in self.frozen
-                record["parameters"] = {"weight": described(weights[name], dtype, trained)}
-                if trained:
-                    backward[f"Module.{module}.parameters_grad.0"] = {"weight": [described(gradients[name], dtype)]}
-        folder = self.root / f"step{self.iteration}" / f"rank{rank}"
-        folder.mkdir(parents=True)
-        head = {"task": "statistics", "level": "L0", "framework": "pytorch", "dump_data_dir": None}
-        (folder / "dump.json").write_text(json.dumps(head | {"data": forward | dict(reversed(backward.items()))}))
-        return gradients
+
+class Court:
+    """A judge, with what the engine keeps for it."""
+
+    def __init__(self, root="/nonexistent", catalog=None, ignores=(), watch=()):
+        self.root, self.catalog = str(root), catalog or Catalog()
+        self.ignores = [incidents.Ignore(**table) for table in ignores]
+        self.watchpoints = watchpoints.parse(list(watch))
+        self.ids = itertools.count(1)
+        self.stored = ()
+        self.restart()
+
+    def restart(self):
+        self.graphs = Graphs(self.root, self.catalog)
+        self.judge = incidents.Judge(
+            "run",
+            self.catalog,
+            self.graphs,
+            incidents.Settings(),
+            self.ignores,
+            self.watchpoints,
+            self.stored,
+            self.ids.__next__,
+        )
+
+    def step(self, iteration, *operators, rank=0, execution=0, **more):
+        rows = table.join(row(self.catalog, *each) for tensors in operators for each in tensors)
+        rows["sequence"] = np.arange(len(rows)) + iteration * 1000
+        return Step(rank=rank, execution=execution, iteration=iteration, rows=rows, **more)
+
+    def show(self, step, whole=True):
+        self.graphs.of(step.rank).learn(step.rows, step.folders[0] if step.folders else "", step.execution)
+        (self.judge.settle if whole else self.judge.preview)(step)
+        return self.incidents()
+
+    def settle(self, *arguments, **options):
+        return self.show(self.step(*arguments, **options))
+
+    def preview(self, *arguments, **options):
+        return self.show(self.step(*arguments, **options), whole=False)
+
+    def incidents(self, outside=()):
+        self.stored = self.judge.incidents(outside)
+        return self.stored
+
+
+def alarms(found):
+    return [incident for incident in found if incident.pages]
+
+
+def gist(found):
+    return [(i.kind, i.severity, i.rank, i.iteration, i.node, i.cause) for i in alarms(found)]
+
+
+def tensor(*values, grad=False, dtype="float32"):
+    """A tensor as msprobe describes it. One value makes a scalar."""
+    data = np.array(values, float)
+    with np.errstate(invalid="ignore"):
+        found = {"Max": data.max(), "Min": data.min(), "Mean": data.mean(), "Norm": np.linalg.norm(data)}
+    shape = [len(values)] if len(values) > 1 else []
+    return {"type": "torch.Tensor", "dtype": f"torch.{dtype}", "shape": shape, **found, "requires_grad": grad}
+
+
+def forward(inputs, *outputs, **more):
+    return {"input_args": inputs, "input_kwargs": {}, "output": list(outputs), **more}
+
+
+def backward(inputs, *outputs):
+    return {"input": inputs, "output": list(outputs)}
+
+
+def record(root, step, calls, rank=0, stack=None):
+    """Write one step of an msprobe dump."""
+    folder = Path(root) / f"step{step}" / f"rank{rank}"
+    folder.mkdir(parents=True, exist_ok=True)
+    dump = {"task": "statistics", "level": "L1", "framework": "pytorch", "dump_data_dir": None, "data": calls}
+    (folder / "dump.json").write_text(json.dumps(dump, indent=1))
+    (folder / "stack.json").write_text(json.dumps(stack or {}))
+    return folder

@@ -1,5 +1,6 @@
 """What the data flow of a job's kernel graphs says about each node: forward or backward, weight, gradient, loss."""
 
+import re
 from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,6 +12,7 @@ from dumpwatch.graph.ir import Ir, Node, Value
 from dumpwatch.graph.operators import UPDATES, assigns, traits
 
 _SCALAR = (b"", b"1")
+_OPTIMIZER = re.compile(r"[Oo]ptim|-(\w*Adam\w*|A?SGD|Lamb|LARS|Momentum|Ada[a-z]+|RMSProp|Rprop|FTRL)/")
 _REACH = 200
 """Nodes to look at in a search around one weight or mask."""
 
@@ -27,15 +29,17 @@ class Flow:
         self.nodes = nodes = ir.nodes
         self.results = ir.results
         self.inputs = [[argument.node for argument in node.arguments if argument.node >= 0] for node in nodes]
+        self._link_through_state()
         self.derivative = [node.name.startswith("Gradients/") for node in nodes]
         self.differentiates = any(self.derivative)
         # An optimizer under a condition, or compiled apart, is a graph whose inputs are gradients.
         self.only_updates = not self.differentiates and any(
-            node.op_type in UPDATES or (assigns(node.op_type) and "optim" in node.name.lower()) for node in nodes
+            node.op_type in UPDATES or (assigns(node.op_type) and _OPTIMIZER.search(node.name)) for node in nodes
         )
         fed = [not node.stored if node.op_type == "Parameter" else _is(node, operators.FETCHES) for node in nodes]
         self.batch = [False] * len(nodes) if self.only_updates else fed
-        self.backward = self._downstream(fed if self.only_updates else self.derivative)
+        gradients = [not node.stored for node in nodes] if self.only_updates else self.derivative
+        self.backward = self._downstream(gradients)
         self.from_batch = self._downstream(self.batch)
         self.loss, scaling = self._find_loss()
         self.forward = self._find_forward(scaling)
@@ -46,6 +50,16 @@ class Flow:
                 self.backward[index] = True
         self.scale = self._find_scale(helpers)
         self.updates = self._find_updates()
+
+    def _link_through_state(self) -> None:
+        """An optimizer may store a moment and read it back, which the arguments alone do not show."""
+        writers: dict[int, int] = {}
+        for index, node in enumerate(self.nodes):
+            inputs = self.inputs[index]
+            if node.op_type.startswith("Assign") and inputs:
+                writers[inputs[0]] = index
+            elif writers and (node.op_type == "TensorMove" or _OPTIMIZER.search(node.name)):
+                inputs += [writers[source] for source in inputs if source in writers]
 
     def _downstream(self, seeds: list[bool]) -> list[bool]:
         marked = list(seeds)
@@ -89,6 +103,10 @@ class Flow:
             for index, node in enumerate(nodes)
             if _is(node, operators.LOSS) and not self.backward[index] and node.shape in _SCALAR
         ]
+        if len(scalars) > 1:  # the parts of a loss may be returned beside their sum
+            sources = {source for value in scalars for source in self.inputs[value.node]}
+            parts = self._upstream([index in sources for index in range(len(nodes))])
+            scalars = [value for value in scalars if not parts[value.node]]
         loss = next(iter(scalars or named[-1:] or (returned if self.differentiates else [])), None)
         if loss is None:
             return None, set()
@@ -209,6 +227,11 @@ class Flow:
                     found.setdefault(fitting[min(max(slot - 1, 0), len(fitting) - 1)], value)
                     break
         return found
+
+    def accumulated(self, name: str) -> Value | None:
+        """The gradient that is added to a stored sum of gradients."""
+        update = self.updates.get(name)
+        return update.gradient if update else None
 
     def _trunk(self, value: Value) -> Iterator[tuple[int, int]]:
         for _ in range(12):

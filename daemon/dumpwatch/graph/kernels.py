@@ -226,13 +226,15 @@ class Kernels(Meanings):
             if update := updating.updates.get(name):
                 node = updating.nodes[update.node]
                 gradient_slot, rate_slot = UPDATES.get(node.op_type, (-1, None))
+                applied = updating.nodes[update.gradient.node] if update.gradient else None
                 gradient = _first(
                     self._ids.get((other, update.node, False, gradient_slot)),
                     self._output(other, update.gradient),
                     self._output(graph, flow.handed_on.get(name)) if other != graph else None,
+                    self._output(graph, flow.accumulated(applied.name)) if applied and applied.stored else None,
                 )
                 rate = None
-                if rate_slot is not None:
+                if rate_slot is not None and rate_slot < len(node.arguments):
                     given = self._ids.get((other, update.node, False, rate_slot))
                     rate = _first(given, self._output(other, node.arguments[rate_slot]))
                 return Weight(value, before, gradient, rate, self._any.get((other, update.node)))

@@ -259,7 +259,7 @@ class Inference:
                 break
             with np.errstate(all="ignore"):
                 factor = rows["max"][given[0]] if given else rows["max"][loss] / rows["max"][made[0]]
-            if not (_is_scale(factor) or (given and np.frexp(factor)[0] == 0.5)):
+            if not (_is_scale(factor) or (given and (factor >= 16 or np.frexp(factor)[0] == 0.5))):
                 break
             self.marks[self._call == self._call[loss]] |= BACKWARD
             seeded = np.flatnonzero(derivative & self._output & scalar)[:1].tolist()

@@ -41,8 +41,9 @@ class Course:
         return (*shown.episodes, shown.series.episode) if shown.series else shown.episodes
 
     @property
-    def execution(self) -> int:
-        return self._shown.execution
+    def position(self) -> tuple[int, int]:
+        """The execution, and a count of steps."""
+        return self._shown.execution, self._shown.steps
 
     @property
     def since(self) -> tuple[int, int] | None:
@@ -89,7 +90,7 @@ class Course:
     def _conclude(self, memory: Memory, step: Step, look: Examination) -> None:
         graph, rows = self._graph, step.rows
         if look.harmed:
-            scaler.finish(memory)
+            scaler.end(memory)
             memory.suspect = None
         elif not look.overflowed:
             scaler.train(memory, step, graph)
@@ -110,14 +111,11 @@ class Course:
     def _has_recovered(self, memory: Memory, episode: Episode, step: Step) -> bool:
         """Unchecked data is no recovery: the step must show the tensor that showed the fault."""
         rows = step.rows
-        if episode.harm & HOLDS_WEIGHT:
-            shown = rows["flags"][self._graph.marks(rows) & HOLDS_WEIGHT != 0]
-            if len(shown):
-                return not (shown & FINITENESS_UNKNOWN).any() and not step.missing
-        elif episode.witness < 0 or memory.steps - episode.last_step >= FORGET_STEPS:
-            return True
         shown = rows["flags"][rows["tensor"] == episode.witness]
-        return bool(len(shown)) and (episode.family == "other" or not (shown & (NON_FINITE | FINITENESS_UNKNOWN)).any())
+        if len(shown):
+            return episode.family == "other" or not (shown & (NON_FINITE | FINITENESS_UNKNOWN)).any()
+        waited = episode.witness < 0 or memory.steps - episode.last_step >= FORGET_STEPS
+        return waited and (not episode.harm & HOLDS_WEIGHT or bool((self._graph.marks(rows) & HOLDS_WEIGHT).any()))
 
     def _with_source(self, memory: Memory, episode: Episode, step: Step) -> Episode:
         origin, incident = episode.origin, episode.incident
@@ -132,7 +130,7 @@ class Course:
 
 def _restart(memory: Memory, step: Step) -> None:
     """The job has started again: whatever was open is over, and nothing is known of the new one."""
-    scaler.finish(memory)
+    scaler.end(memory)
     fresh = Memory(
         since=memory.since or (step.execution, step.iteration),
         execution=step.execution,

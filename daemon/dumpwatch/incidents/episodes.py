@@ -7,9 +7,21 @@ from msgspec.structs import replace
 
 from dumpwatch.model import Incident
 
-Family = Literal["harm", "unknown", "new", "stalled", "mask", "buffer", "absorbed", "skipped", "pending", "other"]
-"""Non-finite values by what became of them: `new` ones were absorbed too, and `stalled` is an endless overflow."""
-HARMLESS: tuple[Family, ...] = ("mask", "buffer", "absorbed", "skipped")
+Family = Literal[
+    "harm",  # reached the loss, applied gradients or weights
+    "unknown",  # the dump cannot show what became of it
+    "doubtful",  # the same, for minus infinity that was always there and may be a mask
+    "new",  # absorbed, but new to the run
+    "absorbed",
+    "mask",
+    "buffer",
+    "skipped",  # by a loss scaler
+    "stalled",  # skipped again and again
+    "pending",  # in a step that is not over
+    "other",  # not about non-finite values
+]
+GATHERED: tuple[Family, ...] = ("mask", "buffer", "absorbed", "skipped", "doubtful")
+"""Each of these has one incident for all its nodes in one execution, and never joins a fault."""
 
 MAX_EPISODES = 40
 RELAPSE_STEPS = 3
@@ -114,7 +126,7 @@ class Memory(Struct, kw_only=True):
             episodes.append(episode)
             if len(episodes) > MAX_EPISODES:
                 kept = [
-                    e.is_open or (e.family in HARMLESS and e.incident.execution == self.execution) for e in episodes
+                    e.is_open or (e.family in GATHERED and e.incident.execution == self.execution) for e in episodes
                 ]
                 del episodes[kept.index(False) if False in kept else 0]
         self.episodes = tuple(episodes)

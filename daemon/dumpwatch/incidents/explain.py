@@ -6,12 +6,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from dumpwatch import table
-from dumpwatch.errors import plain
 from dumpwatch.graph import msprobe
-from dumpwatch.graph.roles import APPLIED, BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, WRITTEN
+from dumpwatch.graph.roles import APPLIED, BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, UNDUMPED, WRITTEN
 from dumpwatch.incidents import reasons
 from dumpwatch.incidents.episodes import Origin
 from dumpwatch.incidents.fates import Fate
+from dumpwatch.incidents.reasons import Reason
 from dumpwatch.incidents.tracing import Root, Trace
 from dumpwatch.model import Cause, Incident, Severity, Statistics
 from dumpwatch.table import NON_FINITE, Step
@@ -20,6 +20,12 @@ MAX_PATH = 16
 MAX_EVIDENCE = 12
 
 _CAUSES: dict[str, Cause] = {"batch": "batch", "weights": "weights", "unknown": "unknown", "received": "unknown"}
+_NO_OPERATORS = ("Parameter", "TensorDump", "Tensor")
+_ADVICE = {
+    "batch": "Look at the data and how it is loaded.",
+    "weights": "An earlier update or a loaded checkpoint ruined it.",
+    "received": "It came from another rank, unless the sum itself overflowed.",
+}
 _ENDINGS: dict[Fate, str] = {
     "unknown": "the dump cannot show what became of it",
     "absorbed": "it was absorbed before it reached the loss or the weights",
@@ -48,56 +54,34 @@ def tell(origin: Origin, fate: Fate, severity: Severity, harm: int = 0) -> Incid
         ending = ", and the loss is not finite" if harm & IS_LOSS else ""
     else:
         ending = f", and it reached {harmed(harm)}"
-    return replace(origin.incident, severity=severity, summary=f"{origin.began}{ending}.{origin.caveat}")
+    caveat = origin.caveat if severity != "info" else ""
+    return replace(origin.incident, severity=severity, summary=f"{origin.began}{ending}.{caveat}")
 
 
 def explain(trace: Trace, root: Root, step: Step, end: int | None, previous: int | None) -> Origin:
     """`end` is the row that the value harmed. `previous` is the iteration that was dumped before this one."""
-    catalog, graph = trace.graph.calls.catalog, trace.graph
-    tensor, tensor_id = trace.tensor(root.named), int(trace.ids[root.named])
+    graph, tensor, tensor_id = trace.graph, trace.tensor(root.named), int(trace.ids[root.named])
     call = trace.call(root.named)
     backward = bool(trace.marks[root.named] & BACKWARD)
-    fed = _inputs(trace, call)
     saved = trace.rows_named(msprobe.forward_name(tensor.node)) if graph.recorded and backward else []
     saved = [row for row in saved if row not in call and not trace.output[row]]
-    shown = sorted(dict.fromkeys([root.row, *saved, *fed, *call]), key=lambda row: row != root.row)[:MAX_EVIDENCE]
-    seen = {row: table.observe(catalog, step, row) for row in sorted(shown)}
+    fed = _inputs(trace, call)
+    shown = list(dict.fromkeys([root.row, *saved, *fed, *call]))[:MAX_EVIDENCE]
+    seen = {row: table.observe(graph.calls.catalog, step, row) for row in sorted(shown)}
     values = seen[root.row].statistics
     inputs = [seen[row].statistics for row in saved or fed if row in seen and "float" in seen[row].statistics.dtype]
+    reason = _reason(root, values, tensor.op_type, backward, inputs)
 
-    what = _what(values)
-    reason = reasons.likely(seen[root.row], tensor.op_type, backward, inputs) if root.source == "computed" else None
-    if root.mask and not end:
-        reason = None
-    began, note = _beginning(trace, root, what, inputs)
     story = [f"In iteration {step.iteration}, {_described(trace, root.row, values)}."]
     folder = step.folders[-1] if step.folders else ""
-    frame = graph.frame(tensor_id, folder)
-    if frame:
+    if frame := graph.frame(tensor_id, folder):
         module = graph.enclosing(tensor_id, folder)
         where = f"{frame.path}:{frame.line}" + (f", inside {module}" if module else "")
-        whose = "Its forward call is" if backward else "It is called"
-        story.append(plain(f"{whose} at {where}: {frame.code[:200]}"))
+        story.append(f"{'Its forward call is' if backward else 'It is called'} at {where}: {frame.code[:200]}")
     if saved:
-        story.append(f"The forward call, {trace.tensor(saved[0]).node}, shows what this backward call worked with.")
+        story.append(f"It worked with the values of its forward call, {trace.tensor(saved[0]).node}.")
     if end is not None and end != root.row:
         story.append(f"It reached {harmed(int(trace.marks[end]))} at {trace.tensor(end).node}.")
-
-    caveat = ""
-    first = 0 if previous is None else previous + 1
-    if root.source == "unknown" or (root.source == "computed" and not root.inputs_shown):
-        caveat = " The origin may lie earlier, in an operator that was not dumped."
-    elif root.source == "weights" and first < step.iteration:
-        caveat = " The origin may lie earlier, in an iteration that was not dumped."
-    elif step.missing:
-        story.append(f"{step.missing} of this step's files could not be read, so the origin may lie earlier.")
-    if first < step.iteration:
-        gap = (
-            f"Iteration {first} was"
-            if first + 1 == step.iteration
-            else f"Iterations {first} to {step.iteration - 1} were"
-        )
-        story.append(f"{gap} not dumped, so the origin may lie earlier.")
     last = end if end is not None else (root.absorbers or root.rows)[-1]
     path = [node for node, _ in groupby([tensor.node, *(trace.tensor(row).node for row in trace.path(last)[1:])])]
     incident = Incident(
@@ -115,20 +99,43 @@ def explain(trace: Trace, root: Root, step: Step, end: int | None, previous: int
         cause=_CAUSES.get(root.source, "computed"),
         source=frame.place if frame else None,
         summary="",
-        reason=reason or note,
+        reason=reason.advice or None,
         story=tuple(story),
         path=tuple(path if len(path) <= MAX_PATH else [*path[: MAX_PATH // 2], *path[-MAX_PATH // 2 :]]),
         evidence=tuple(seen.values()),
     )
     return Origin(
         incident=incident,
-        began=began,
-        caveat=caveat,
+        began=_beginning(trace, root, _what(values), reason.clause),
+        caveat=_caveat(trace, root, step, previous),
         tensor=tensor_id,
         position=root.row,
         certain=root.source not in ("unknown", "received"),
         hopeless=values.dtype != "float16" and reasons.of_domain(tensor.op_type, backward, inputs) is not None,
     )
+
+
+def _reason(root: Root, made: Statistics, op_type: str, backward: bool, inputs: list[Statistics]) -> Reason:
+    if root.mask or root.source != "computed":
+        return Reason("", "" if root.mask else _ADVICE.get(root.source, ""))
+    finite = inputs and not any(values.non_finite for values in inputs)
+    return reasons.likely(made, op_type, backward, inputs) or Reason("from finite inputs" if finite else "", "")
+
+
+def _caveat(trace: Trace, root: Root, step: Step, previous: int | None) -> str:
+    """What the dump leaves out that came before."""
+    first = 0 if previous is None else previous + 1
+    filtered = UNDUMPED in (trace.graph.feeders(int(trace.ids[root.named])) or ())
+    if root.source == "unknown" or (root.source == "computed" and (filtered or not root.inputs_shown)):
+        where = "in an operator that was not dumped"
+    elif first < step.iteration:
+        span = f"iteration {first}" if first + 1 == step.iteration else f"iterations {first} to {step.iteration - 1}"
+        where = f"since the dump leaves out {span}"
+    elif step.missing:
+        where = "in a file that could not be read"
+    else:
+        return ""
+    return f" The origin may lie earlier, {where}."
 
 
 def _inputs(trace: Trace, call: list[int]) -> list[int]:
@@ -150,54 +157,50 @@ def _what(values: Statistics) -> str:
 
 def _described(trace: Trace, row: int, values: Statistics) -> str:
     tensor = trace.tensor(row)
-    place = (
-        tensor.node
-        if trace.marks[row] & IS_PARAMETER
-        else f"{tensor.label or f'{tensor.io} {tensor.slot}'} of {tensor.node}"
-    )
+    slot = tensor.label or f"{tensor.io} {tensor.slot}"
+    place = tensor.node if tensor.op_type in _NO_OPERATORS else f"{slot} of {tensor.node}"
     counts = ((values.nan, "NaN"), (values.pos_inf, "+inf"), (values.neg_inf, "-inf"))
     counted = " and ".join(f"{count:,} {name}" for count, name in counts if count)
     held = f"{counted} among {values.count:,} values" if counted and values.count else _what(values)
     return f"{place} ({values.dtype}, shape {list(values.shape)}) holds {held}"
 
 
-def _beginning(trace: Trace, root: Root, what: str, inputs: list[Statistics]) -> tuple[str, str | None]:
-    """The first half of the summary, and a reason that follows from the source alone."""
-    tensor = trace.tensor(root.named)
-    operator = tensor.op_type
-    if trace.graph.recorded and msprobe.is_module(tensor.node):
-        operator = tensor.node.partition(".")[2].rpartition(f"{operator}.")[0] + operator
-    if trace.graph.recorded and ".backward" in tensor.node:
-        operator = f"the backward pass of {operator}"
-    capital = "T" + operator[1:] if operator.startswith("the ") else operator
-    stored = bool(trace.marks[root.named] & IS_PARAMETER)
-    if root.mask and not stored and not trace.output[root.row]:
-        return f"{capital} was given minus infinity", None
+def _operator(trace: Trace, row: int) -> str:
+    tensor = trace.tensor(row)
+    if not trace.graph.recorded:
+        return tensor.op_type
+    name = tensor.op_type.strip("_") if tensor.op_type.startswith("__") else tensor.op_type
+    if msprobe.is_module(tensor.node):
+        name = tensor.node.partition(".")[2].rpartition(f"{name}.")[0] + name
+    return name if ".forward" in tensor.node else f"the backward pass of {name}"
+
+
+def _beginning(trace: Trace, root: Root, what: str, clause: str) -> str:
+    """The first half of the summary."""
+    operator = _operator(trace, root.named)
+    subject = "T" + operator[1:] if operator.startswith("the ") else operator
+    stored = trace.tensor(root.named).op_type in _NO_OPERATORS
+    arrived = not trace.output[root.named] or not trace.output[root.row]
+    if root.mask and arrived:
+        return f"{subject} was given minus infinity"
     match root.source:
         case "batch":
             name = _stored_name(trace, root, HOLDS_BATCH)
-            taken = "" if stored else f" before {operator}"
-            return f"The batch{name} already held {what}{taken}", "Look at the data and how it is loaded."
+            return f"The batch{name} already held {what}" + ("" if stored else f" before {operator}")
         case "weights":
             name = _stored_name(trace, root, HOLDS_WEIGHT)
-            used = "" if stored else f" when {operator} used it"
-            hint = "An earlier update or a loaded checkpoint ruined it."
-            return f"A weight{name} already held {what}{used}", hint
+            return f"A weight{name} already held {what}" + ("" if stored else f" when {operator} used it")
         case "received":
-            return f"{capital} gave {what}", "It came from another rank, unless the sum itself overflowed."
+            return f"{subject} delivered {what}"
         case "constant":
-            return f"A constant of the graph that {operator} takes holds {what}", None
+            return f"A constant that {operator} takes holds {what}"
         case "buffer":
-            return f"Uninitialised memory at {operator} holds {what}", None
-        case _ if stored or not operator:
-            return f"{tensor.node} holds {what}", None
-        case "unknown" if not trace.output[root.named] or not trace.output[root.row]:
-            return f"{what[0].upper()}{what[1:]} arrived at {operator}", None
-    masked = any(values.non_finite for values in inputs)
-    given = (
-        " from minus infinity" if masked and what == "NaN" else " from finite inputs" if inputs and not masked else ""
-    )
-    return f"{capital} produced {what}{given}", None
+            return f"Uninitialised memory at {operator} holds {what}"
+        case _ if stored:
+            return f"{trace.tensor(root.named).node} holds {what}"
+        case "unknown" if arrived:
+            return f"{what[0].upper()}{what[1:]} arrived at {operator}"
+    return f"{subject} produced {what} {clause}".rstrip()
 
 
 def _stored_name(trace: Trace, root: Root, mark: int) -> str:

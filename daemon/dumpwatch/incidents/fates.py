@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from dumpwatch.graph.operators import CHECKS, FILLS, MIXES, OVERWRITES, SOFTMAX, plain
+from dumpwatch.graph.operators import ADDS, CHECKS, FILLS, MIXES, OVERWRITES, SCALES, SOFTMAX, VIEW, plain
 from dumpwatch.graph.roles import BACKWARD, CHARTED, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, IS_SCALE, UPDATE
 from dumpwatch.incidents.tracing import Root, Trace
 from dumpwatch.table import NAN, NEG_INF, NON_FINITE
@@ -50,13 +50,30 @@ class Outcome:
             contained = charted or root.joined or (root.absorbers and not root.ends)
             if contained or traits & SOFTMAX or trace.graph.ends_in_softmax(int(trace.ids[root.named])):
                 return "mask"
-        if root.backward and (root.ends or root.checked) and (not self.updated or (root.checked and self.scaled)):
+        # msprobe does not record fused optimizers, so there a gradient can go on where nothing shows it.
+        onward = root.ends or root.checked or self.scaled or trace.graph.recorded
+        if root.backward and onward and (not self.updated or (root.checked and self.scaled)):
             return "overflow"
         deliberate = all(trace.traits[row] & (FILLS | CHECKS | SOFTMAX) for row in root.absorbers)
         taken = root.absorbers and not root.ends
         if charted or (taken and (deliberate or self.loss_shown or self.weights_after or self.updated)):
             return "absorbed"
         return "unknown"
+
+    def may_be_mask(self, root: Root) -> bool:
+        made_so = self._trace.traits[root.named] & (ADDS | FILLS | VIEW | SCALES)
+        return bool(root.mask or made_so) and bool((self._flags[root.rows] == NEG_INF).all())
+
+    def expects_skip(self, root: Root, period: int) -> bool:
+        """Whether there is a sign that overflowed gradients are thrown away. `period` is the steps to an update."""
+        trace = self._trace
+        if self.scaled or root.checked:
+            return True
+        if trace.graph.recorded:
+            layouts = trace.graph.calls.catalog.layouts
+            return period == 1 or any(layouts[i].dtype == "float16" for i in np.unique(trace.rows["layout"]).tolist())
+        kept = (trace.marks[root.rows] & IS_PARAMETER).any()  # in an accumulator
+        return self.weights_after and not kept and (self.loss_shown or bool(trace.graph.files()))
 
     def is_pending(self, root: Root) -> bool:
         """Whether the rest of the step could still show the value to be harmless."""

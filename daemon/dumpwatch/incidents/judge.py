@@ -42,6 +42,9 @@ class Judge:
         self._detectors = Detectors(catalog, graphs, settings)
         self._register = Register(run, stored, next_id)
         self._courses: dict[int, Course] = {}
+        self._execution = 0
+        self._left_behind: dict[int, tuple[int, int]] = {}
+        """Where each rank stood when the first of them started anew."""
         self._grounds: object = None
         """All that the register's incidents rest on."""
         self.reconfigure(settings, ignores, watchpoints)
@@ -93,15 +96,23 @@ class Judge:
         """
         courses = self._courses.values()
         episodes = [episode for course in courses for episode in course.episodes]
-        execution = max((course.execution for course in courses), default=0)
-        grounds = (self._detectors.changed, episodes, tuple(outside), execution)
+        execution = max((course.position[0] for course in courses), default=0)
+        if execution != self._execution:
+            self._execution = execution
+            self._left_behind = {rank: course.position for rank, course in self._courses.items()}
+        gone = {
+            rank for rank, at in self._left_behind.items() if at[0] < execution and self._courses[rank].position == at
+        }
+        grounds = (self._detectors.changed, episodes, tuple(outside), execution, gone)
         if grounds != self._grounds:
             self._grounds = grounds
             ignores = self._rules.ignores
             findings = [*map(self._finding, episodes), *map(Finding, map(ignores.apply, self._detectors.findings()))]
+            # A restart of the job ends its incidents, also on ranks that the new job does not have.
+            findings = [_closed(finding) if finding.incident.rank in gone else finding for finding in findings]
             cases = merge(findings, max((course.memory.stride for course in courses), default=0) or 1)
             cases += [Case(ignores.apply(incident), [incident], 1 << 60) for incident in outside]
-            self._register.update([_over(case, execution) for case in cases], self._has_judged, execution)
+            self._register.update(cases, self._has_judged, execution)
         return self._register.incidents
 
     def _course(self, rank: int) -> Course:
@@ -124,9 +135,5 @@ class Judge:
         return since is not None and since <= (incident.execution, incident.iteration)
 
 
-def _over(case: Case, execution: int) -> Case:
-    """A restart of the job ends its incidents, also on ranks that the new job does not have."""
-    incident = case.incident
-    if incident.state == "open" and incident.execution < execution and incident.kind not in ("stall", "straggler"):
-        return case._replace(incident=replace(incident, state="closed"))
-    return case
+def _closed(finding: Finding) -> Finding:
+    return finding._replace(incident=replace(finding.incident, state="closed"))

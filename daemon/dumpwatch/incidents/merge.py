@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dumpwatch.incidents.episodes import HARMLESS, Family
+from dumpwatch.incidents.episodes import GATHERED, Family
 from dumpwatch.model import SEVERITIES, Incident
 
 SOON = 3
@@ -39,14 +39,14 @@ def _order(finding: Finding) -> tuple[int, int, int, bool, int, int]:
 
 def merge(findings: Iterable[Finding], stride: int) -> list[Case]:
     """`stride` is the distance between dumped iterations."""
-    harmless: dict[tuple[int, Family], list[Finding]] = {}
+    gathered: dict[tuple[int, Family], list[Finding]] = {}
     pending: list[Finding] = []
     faults: list[list[Finding]] = []
     recent: list[tuple[list[Finding], int]] = []  # each with the last iteration of its members
     for finding in sorted(findings, key=_order):
         incident = finding.incident
-        if finding.family in HARMLESS:
-            harmless.setdefault((incident.execution, finding.family), []).append(finding)
+        if finding.family in GATHERED:
+            gathered.setdefault((incident.execution, finding.family), []).append(finding)
         elif finding.family == "pending":
             pending.append(finding)
         else:
@@ -64,10 +64,10 @@ def merge(findings: Iterable[Finding], stride: int) -> list[Case]:
                 recent.append((faults[-1], incident.last_iteration))
     # A rank that has seen only half a step says nothing new beside one that has judged it.
     known = {
-        (f.incident.execution, f.incident.iteration, f.incident.node) for g in (*faults, *harmless.values()) for f in g
+        (f.incident.execution, f.incident.iteration, f.incident.node) for g in (*faults, *gathered.values()) for f in g
     }
     pending = [f for f in pending if (f.incident.execution, f.incident.iteration, f.incident.node) not in known]
-    return [_case(group, stride) for group in (*harmless.values(), *faults, pending) if group]
+    return [_case(group, stride) for group in (*gathered.values(), *faults, pending) if group]
 
 
 def _representatives(group: list[Finding]) -> list[Finding]:

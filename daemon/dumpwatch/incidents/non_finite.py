@@ -7,16 +7,35 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch.graph import Graph
-from dumpwatch.graph.roles import BACKWARD, HOLDS_WEIGHT
+from dumpwatch.graph.roles import BACKWARD, HOLDS_WEIGHT, WRITTEN
 from dumpwatch.incidents import scaler
 from dumpwatch.incidents.episodes import RELAPSE_STEPS, Episode, Family, Memory, Origin
 from dumpwatch.incidents.explain import explain, harmed, tell
 from dumpwatch.incidents.fates import Fate, Outcome
 from dumpwatch.incidents.ignore import Ignores
 from dumpwatch.incidents.tracing import Root, Trace, harmful
+from dumpwatch.model import Severity
 from dumpwatch.table import NON_FINITE, Step
 
 MAX_USUAL = 50_000
+
+_VERDICTS: dict[Family, tuple[Fate, Severity]] = {
+    "harm": ("harm", "critical"),
+    "unknown": ("unknown", "warning"),
+    "doubtful": ("unknown", "warning"),
+    "new": ("absorbed", "warning"),
+    "absorbed": ("absorbed", "info"),
+    "mask": ("mask", "info"),
+    "buffer": ("buffer", "info"),
+    "pending": ("pending", "info"),
+}
+
+
+def _is_inherited(trace: Trace, root: Root) -> bool:
+    """Whether the value may be left from an earlier step, in a weight or in what the optimizer keeps."""
+    if root.source in ("weights", "unknown"):
+        return True
+    return bool(trace.marks[root.row] & WRITTEN) and not trace.marks[root.row] & HOLDS_WEIGHT
 
 
 class Examination:
@@ -27,6 +46,7 @@ class Examination:
         self.overflowed = False
         self.ruined = False
         self.harmed = False
+        self._witness = -1
 
     def run(self, bad: NDArray[np.intp]) -> None:
         memory, rows = self.memory, self.step.rows
@@ -38,6 +58,8 @@ class Examination:
         harm = harmful(rows, marks, self.graph)
         reached = int(np.bitwise_or.reduce(marks[harm]))
         self.harmed, self.ruined = bool(len(harm)), bool(reached & HOLDS_WEIGHT)
+        if len(harm):
+            self._witness = int(rows["tensor"][harm[np.argmax(marks[harm] & HOLDS_WEIGHT)]])
         for at in memory.find("harm")[:1] if len(harm) else ():
             episode = memory.episodes[at]
             if episode.is_open and (episode.harm & HOLDS_WEIGHT or not self.ignores.covers(episode.incident)):
@@ -88,14 +110,16 @@ class Examination:
             story = (*incident.story, f"By iteration {self.step.iteration} the weights were ruined.")
             summary = tell(origin, "harm", "critical", reached | episode.harm).summary
             episode = replace(episode, incident=replace(incident, summary=summary, story=story))
-        self.memory.put(at, replace(episode, harm=episode.harm | reached))
+        self.memory.put(at, replace(episode, harm=episode.harm | reached, witness=self._witness))
 
     def _explain(self, trace: Trace, root: Root, end: int | None = None) -> Origin:
         return explain(trace, root, self.step, end, self.memory.iteration)
 
-    def _episode(self, family: Family, origin: Origin, fate: Fate, hits: int, witness: int, harm: int = 0) -> Episode:
-        severity = "critical" if family == "harm" else "warning" if family in ("unknown", "new") else "info"
-        incident = replace(tell(origin, fate, severity, harm), hits=hits)  # type: ignore[arg-type]
+    def _episode(self, family: Family, origin: Origin, hits: int, witness: int, harm: int = 0) -> Episode:
+        fate, severity = _VERDICTS[family]
+        incident = replace(
+            tell(origin, "pending" if fate == "unknown" and not self.whole else fate, severity, harm), hits=hits
+        )
         steps = self.memory.steps
         return Episode(
             family=family,
@@ -122,32 +146,31 @@ class Examination:
             # Edges are guessed here, so an earlier value that nothing took may be the one that did the harm.
             suspects += [root for root in trace.roots if root.live and root.ends and not root.softmaxed]
         root = min(suspects, key=lambda root: (self._is_ignored(trace, root), not root.live, root.row))
-        end = ends.get(root, harm[0])
-        node, witness = trace.tensor(root.named).node, int(trace.ids[end])
-        inherited = root.source in ("weights", "unknown")
+        node, inherited = trace.tensor(root.named).node, _is_inherited(trace, root)
 
-        same = [at for at in memory.find("harm") if memory.episodes[at].incident.node == node]
-        if (at := memory.relapse(same)) is not None:
+        faults = memory.find("harm")
+        same = [at for at in faults if memory.episodes[at].incident.node == node]
+        if (at := memory.relapse(same or (faults[:1] if inherited else []))) is not None:
             self._continue_harm(at, hits, reached)
             return
         for at in memory.find("unknown", "new"):
             earlier = memory.episodes[at]
-            recent = earlier.family == "unknown" and (inherited or memory.steps - earlier.first_step <= RELAPSE_STEPS)
-            leads = earlier.incident.node == node or (recent and not self.ignores.covers(earlier.incident))
-            if earlier.is_open and earlier.origin and leads:
-                self._escalate(at, earlier.origin, earlier.incident.hits + hits, witness, reached)
+            just_began = earlier.family == "unknown" and memory.steps - earlier.first_step <= RELAPSE_STEPS
+            led_here = (inherited or just_began) and not self.ignores.covers(earlier.incident)
+            if earlier.is_open and earlier.origin and (led_here or earlier.incident.node == node):
+                self._escalate(at, earlier.origin, earlier.incident.hits + hits, reached)
                 return
-        suspect = memory.suspect
-        if suspect and (root.source == "weights" or (inherited and not self.graph.is_scaled())):
+        if memory.suspect and (root.source == "weights" or (inherited and not self.graph.is_scaled())):
             # The gradients of the last overflow were applied after all.
-            if memory.series and memory.series.steps == 1:
+            if memory.series and memory.series.episode.origin == memory.suspect:
                 hits, memory.series = hits + memory.series.episode.incident.hits, None
-            self._escalate(None, suspect, hits, witness, reached)
+            self._escalate(None, memory.suspect, hits, reached)
             return
-        memory.put(None, self._episode("harm", self._explain(trace, root, end), "harm", hits, witness, reached))
+        origin = self._explain(trace, root, ends.get(root, harm[0]))
+        memory.put(None, self._episode("harm", origin, hits, self._witness, reached))
 
-    def _escalate(self, at: int | None, origin: Origin, hits: int, witness: int, reached: int) -> None:
-        episode = self._episode("harm", origin, "harm", hits, witness, reached)
+    def _escalate(self, at: int | None, origin: Origin, hits: int, reached: int) -> None:
+        episode = self._episode("harm", origin, hits, self._witness, reached)
         story = (*episode.incident.story, f"By iteration {self.step.iteration} it had reached {harmed(reached)}.")
         incident = replace(episode.incident, story=story, last_iteration=self.step.iteration)
         self.memory.put(at, replace(episode, incident=incident))
@@ -171,10 +194,9 @@ class Examination:
             elif family != "pending" and (places := self.memory.find(family)):
                 self._continue(places[0], hits)
             elif family != "pending" or not self._has_open_fault():
-                fate: Fate = family  # type: ignore[assignment]
                 origin = self._explain(trace, first)
-                self.memory.put(None, self._episode(family, origin, fate, hits, int(trace.ids[first.row])))
-            if self.whole and family in ("mask", "buffer", "absorbed", "new"):
+                self.memory.put(None, self._episode(family, origin, hits, int(trace.ids[first.row])))
+            if self.whole and family in ("mask", "buffer", "absorbed", "new", "doubtful"):
                 self._remember(trace, roots, family)
 
     def _has_open_fault(self) -> bool:
@@ -185,8 +207,8 @@ class Examination:
         while root.joined and root.live and not (root.ends or root.absorbers) and root.joined.row < root.row:
             root = root.joined
         fate = outcome.fate(root)
-        if fate in ("mask", "buffer"):
-            return fate  # type: ignore[return-value]
+        if fate == "mask" or fate == "buffer":
+            return fate
         tensor = int(trace.ids[root.row])
         new = trace.tensor(root.row).graph in memory.graphs and not root.usual and not self._is_aftermath()
         if fate == "overflow":
@@ -200,7 +222,7 @@ class Examination:
         if not self.whole and (not new or outcome.is_pending(root)):
             return "pending"
         if fate == "unknown":
-            return "unknown"
+            return "doubtful" if not new and outcome.may_be_mask(root) else "unknown"
         return "new" if new else "absorbed"
 
     def _is_aftermath(self) -> bool:
@@ -217,8 +239,7 @@ class Examination:
         if at is not None:
             self._continue(at, hits)
             return
-        fate: Fate = "absorbed" if family == "new" else "unknown" if self.whole else "pending"
-        memory.put(None, self._episode(family, self._explain(trace, root), fate, hits, int(trace.ids[root.row])))
+        memory.put(None, self._episode(family, self._explain(trace, root), hits, int(trace.ids[root.row])))
 
     def _follows(self, earlier: Episode, family: Family) -> bool:
         """Whether a value at another node is taken for a part of an earlier fault."""
@@ -231,14 +252,12 @@ class Examination:
 
     def _overflow(self, trace: Trace, outcome: Outcome, root: Root, hits: int) -> None:
         memory = self.memory
-        layouts = self.graph.calls.catalog.layouts
-        half = any(layouts[layout].dtype == "float16" for layout in np.unique(trace.rows["layout"]).tolist())
-        shown = outcome.weights_after and (outcome.loss_shown or bool(self.graph.files()))
-        expected = outcome.scaled or root.checked or shown or memory.period == 1 or (half and self.graph.recorded)
-        if expected and self.whole:
-            memory.has_skipped = True
-        known = memory.series and memory.has_skipped and memory.series.steps > scaler.DESCENT_STEPS
-        origin = memory.suspect if known and memory.suspect else self._explain(trace, root)
+        if self.whole and not memory.has_skipped:
+            memory.has_skipped = outcome.expects_skip(root, memory.period)
+        # In a long series, or while one overflow lingers in an accumulator, there is nothing new to explain.
+        long = memory.series and memory.has_skipped and memory.series.steps > scaler.DESCENT_STEPS
+        lingers = not outcome.scaled and _is_inherited(trace, root)
+        origin = memory.suspect if memory.suspect and (long or lingers) else self._explain(trace, root)
         scaler.overflow(memory, self.step, self.graph, origin, hits, outcome.scale, self.whole)
 
     def _remember(self, trace: Trace, roots: list[Root], family: Family) -> None:

@@ -24,7 +24,7 @@ def overflow(
     series, weights = memory.series, _weights(step, graph)
     if series and whole and weights != series.weights and weights and series.weights and scale == series.scale:
         # The weights moved and the scale stood still, so the values never stopped an update.
-        _end(memory)
+        end(memory)
         series = None
     if series is None:
         incident = replace(tell(origin, "overflow", "info"), hits=hits)
@@ -66,32 +66,20 @@ def train(memory: Memory, step: Step, graph: Graph) -> None:
     if marks & UPDATE or memory.period == 1 or (not memory.period and memory.has_trained):
         memory.suspect = None
     memory.has_trained = True
-    _end(memory)
+    end(memory)
 
 
-def finish(memory: Memory) -> None:
-    """The job has ended."""
-    _end(memory)
-
-
-def _end(memory: Memory) -> None:
+def end(memory: Memory) -> None:
+    """The series is over. If it was harmless, it is counted with the earlier ones."""
     if not memory.series:
         return
-    episode, memory.series = memory.series.episode.closed(), None
-    node = episode.incident.node
-    earlier = [
-        at
-        for at in memory.find(episode.family)
-        if episode.family == "skipped" or memory.episodes[at].incident.node == node
-    ]
-    if earlier and episode.family == "skipped":
-        gathered = memory.episodes[earlier[0]]
-        memory.put(
-            earlier[0],
-            gathered.continued(episode.last_step, episode.incident.last_iteration, episode.incident.hits).closed(),
+    episode, memory.series = memory.series.episode, None
+    at = next(iter(memory.find("skipped")), None) if episode.family == "skipped" else None
+    if at is not None:
+        episode = memory.episodes[at].continued(
+            episode.last_step, episode.incident.last_iteration, episode.incident.hits
         )
-    else:
-        memory.put(None, episode)
+    memory.put(at, episode.closed())
 
 
 def _weights(step: Step, graph: Graph) -> float:
@@ -132,7 +120,6 @@ def _judged(memory: Memory, series: Series) -> Episode:
         kind="persistent_overflow",
         severity="critical" if spent or incident.severity == "critical" else "warning",
         cause=None,
-        summary=f"Nothing is being learnt: {series.steps} steps in a row overflowed and were skipped{scale}. "
-        f"{origin.began}.{origin.caveat}",
+        summary=f"{series.steps} steps in a row overflowed and were skipped{scale}. {origin.began}.{origin.caveat}",
     )
     return replace(episode, family="stalled", incident=incident)

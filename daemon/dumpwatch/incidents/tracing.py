@@ -1,6 +1,6 @@
 """Follows the non-finite values of one step from where each began to where it ended, in one pass."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
@@ -34,7 +34,6 @@ from dumpwatch.graph.roles import (
     LEFTOVER,
     TRAINED,
     UNDUMPED,
-    UPDATE,
     WRITTEN,
 )
 from dumpwatch.model import Tensor
@@ -86,9 +85,15 @@ def harmful(rows: Rows, marks: NDArray[np.uint16], graph: Graph) -> NDArray[np.i
 
 class Trace:
     def __init__(
-        self, rows: Rows, marks: NDArray[np.uint16], graph: Graph, usual: Container[int], intact: bool, until: int
+        self,
+        rows: Rows,
+        marks: NDArray[np.uint16],
+        graph: Graph,
+        usual: Mapping[int, tuple[int, str]],
+        intact: bool,
+        until: int,
     ) -> None:
-        """`usual` are tensors whose non-finite values are known to be harmless. `intact` says that the weights
+        """`usual` has, by tensor, the flags of values that are known to be harmless. `intact` says that the weights
         were finite just before this step. Operators after the row `until` are left out.
         """
         self.rows, self.marks, self.graph = rows, marks, graph
@@ -162,7 +167,7 @@ class Trace:
             elif traits & SOFTMAX:
                 inputs = self._masks_for(start)
         self._by_call[int(self.graph.calls.call[self._ids[start]])] = [*inputs, *results]
-        absorbs = not results and (self._has_output[start] or traits & (OVERWRITES | CHECKS | SOFTMAX))
+        absorbs = not results and (self._has_output[start] or traits & (OVERWRITES | CHECKS | SOFTMAX | FILLS))
         for row in inputs:
             root = self.root_of[row]
             root.softmaxed |= bool(traits & SOFTMAX) and self._flags[row] == NEG_INF
@@ -193,7 +198,8 @@ class Trace:
             self._latest = row
 
     def _begin(self, row: int, source: Source, named: int | None = None, mask: bool = False) -> Root:
-        usual = self._ids[row] in self._usual
+        known = self._usual.get(self._ids[row])
+        usual = known is not None and not self._flags[row] & ~known[0]
         root = Root(
             row, source, row if named is None else named, self._flags[row] == NEG_INF and (mask or usual), usual
         )
@@ -297,7 +303,7 @@ class Trace:
                 if self.root_of[other] is not self.root_of[parent]:
                     self.root_of[other].joined = self.root_of[parent]
             return
-        shown = bool(self._has_input[start]) or (feeders is not None and self._are_dumped(feeders))
+        shown = bool(self._has_input[start]) or (feeders is not None and UNDUMPED not in feeders)
         if module or not (shown or inputs):
             loose = self._last_loose()
             if loose is not None and not (self._flags[row] == NEG_INF != self._flags[loose]):
@@ -321,9 +327,6 @@ class Trace:
         root = self.root_of[row]
         return not root.live, root.row
 
-    def _are_dumped(self, feeders: list[int]) -> bool:
-        return UNDUMPED not in feeders
-
     def _source(self, row: int, start: int, shown: bool, feeders: list[int] | None) -> Source:
         marks = self._marks[row]
         if marks & HOLDS_BATCH:
@@ -338,9 +341,8 @@ class Trace:
         first = not any(root.live for root in self.roots[:100])
         if any(other & HOLDS_BATCH for other in held) and (feeders is not None or first):
             return "batch"
-        if feeders and not self._intact and self._flags[row] & NAN and not marks & (UPDATE | BACKWARD):
-            if any(other & HOLDS_WEIGHT for other in held):
-                return "weights"
+        if feeders is not None and not self._intact and self._flags[row] & NAN and not marks & BACKWARD:
+            return "weights" if any(other & HOLDS_WEIGHT for other in held) else "computed" if shown else "unknown"
         return "computed" if shown or (feeders is None and start > 0 and not self.graph.recorded) else "unknown"
 
     def _blame_backward(self, root: Root, node: str) -> None:
