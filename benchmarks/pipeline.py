@@ -27,10 +27,9 @@ def probe_cost(scratch: Path) -> Iterator[Result]:
             continue
         command = [python, Path(__file__).with_name("pipeline_cost.py"), kind, scratch]
         output = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(scratch)})
-        bare, watched = map(float, output.split()[-2:])
-        cost = watched / bare - 1
+        bare, cost, margin = map(float, output.split()[-3:])
         target, met = ("at most 2%", cost <= 0.02) if has_target else ("", None)
-        yield Result(work, f"{cost:+.1%} CPU time", f"{bare * 1e6:.0f} µs a row", target, met)
+        yield Result(work, f"{cost:+.1%} ± {margin:.1%} CPU time", f"{bare * 1e6:.0f} µs a row", target, met)
 
 
 def sampling_cost(scratch: Path) -> Result:

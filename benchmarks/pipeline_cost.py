@@ -1,4 +1,4 @@
-"""Run by a peer's Python: prints the seconds per row of a real pipeline, without the probe and with it.
+"""Run by a peer's Python: prints a real pipeline's seconds per row, the share that the probe adds, and its margin.
 
 Short passes alternate, and the medians of their CPU time are compared, since the difference is far below the drift
 of a shared machine. The probe's thread, which beats throughout, is timed apart and charged to the probe.
@@ -16,8 +16,7 @@ import probe
 from PIL import Image
 
 kind, folder = sys.argv[1:]
-PASSES = 15
-ROWS = {"tiny": 2048, "images": 192, "torch": 64}[kind]
+PASSES, ROWS = {"tiny": (24, 2048), "images": (30, 128), "torch": (200, 8)}[kind]
 
 picture = io.BytesIO()
 noise = np.random.default_rng(0).integers(0, 256, (47, 62, 3), dtype=np.uint8)
@@ -37,7 +36,7 @@ def build():
     if kind == "torch":
         from torch.utils.data import DataLoader
 
-        return DataLoader(Pictures(), batch_size=32)
+        return DataLoader(Pictures(), batch_size=8)
     import mindspore.dataset as ds
     from mindspore.dataset import vision
 
@@ -64,8 +63,12 @@ def heartbeat_seconds():
 bare, watched = build(), probe.watch(build(), os.path.join(folder, kind))
 cpu_seconds(bare), cpu_seconds(watched)
 beats = heartbeat_seconds()
-pairs = [(cpu_seconds(bare), cpu_seconds(watched)) for _ in range(PASSES)]
+# Each goes first as often as second, since the state of the allocator favours one place.
+pairs = [[cpu_seconds(data) for data in (bare, watched)[::order]][::order] for order in (1, -1) * (PASSES // 2)]
 beats = (heartbeat_seconds() - beats) / (2 * PASSES)
-base = statistics.median(without for without, _ in pairs) - beats
-extra = statistics.median(with_probe - without for without, with_probe in pairs) + beats
-print(base / ROWS, (base + extra) / ROWS)
+base = statistics.median(without for without, _ in pairs)
+differences = [with_probe - without for without, with_probe in pairs]
+extra = statistics.median(differences) + beats
+low, _, high = statistics.quantiles(differences)
+# The notch of a box plot: about a 95% interval for the median.
+print(base / ROWS, extra / base, 1.57 * (high - low) / PASSES**0.5 / base)
