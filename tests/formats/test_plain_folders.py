@@ -90,6 +90,7 @@ def mixed(tmp_path):
         "d/dump_tensor_data/a.pt": (dump_files.pt(ONES), 1),
         "e/renamed": (operator, 2),
     }
+    contents["e/statistic (1).CSV"] = contents["c/statistic.csv"]
     for name, (content, _) in contents.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(content)

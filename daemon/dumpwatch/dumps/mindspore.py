@@ -44,7 +44,9 @@ class IterationReader:
 
     def __init__(self, folder: str, place: Place, catalog: Catalog) -> None:
         self._files = _TensorFiles(folder, place.graph, catalog)
-        self._new_statistics = partial(statistic.StatisticReader, folder, place.graph, catalog)
+        self._new_statistics = partial(
+            statistic.StatisticReader, os.path.join(folder, statistic.FILE), place.graph, catalog
+        )
         self._statistics: statistic.StatisticReader | None = None
         self._file_keys: list[NDArray[np.uint64]] = []
         self._row_keys: list[NDArray[np.uint64]] = []

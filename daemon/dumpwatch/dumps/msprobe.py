@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,9 +86,10 @@ class MsprobeReader:
         ready[dump.returned :] &= final
         paths = [""] * len(new)
         measured = np.zeros(len(new), bool)
-        present = self._tensor_files() if any(dump.files) else set()
-        for index, (name, layout) in enumerate(zip(dump.files, dump.rows["layout"].tolist(), strict=True)):
-            if type(name) is not str or not _measurable(name, self._catalog.layouts[layout].dtype):
+        named = [(index, name) for index, name in enumerate(dump.files) if type(name) is str]
+        present, layouts = self._tensor_files() if named else set(), dump.rows["layout"]
+        for index, name in named:
+            if not _measurable(name, self._catalog.layouts[layouts[index]].dtype):
                 continue
             if name in present:
                 paths[index] = os.path.join(self._folder, TENSORS, name)
@@ -102,7 +104,7 @@ class MsprobeReader:
         self._returned = np.concatenate([self._returned, identities[ready]])
         if np.array_equal(new, ready):
             self._waiting = None
-        return Records(rows, [paths[index] for index in np.flatnonzero(ready).tolist()], identities[ready])
+        return Records(rows, list(compress(paths, ready.tolist())), identities[ready])
 
     def _tensor_files(self) -> set[str]:
         """Only what this listing holds is ever opened, and no link, so a `data_name` cannot leave the folder."""

@@ -3,7 +3,8 @@
 import codecs
 import operator
 import re
-from collections.abc import Iterable
+import sys
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -28,6 +29,9 @@ _BARE = [
     for word, number in ((b"NaN", _NAN), (b"Infinity", _INFINITY))
 ]
 
+_BATCH = 100
+_MOMENTS = ("Max", "Min", "Mean", "Norm")
+_PHASES = {"forward", "backward", "parameters_grad", "debug"}
 _MODULES = ("Module.", "Cell.")
 _GRADIENTS = re.compile(r"\.parameters_grad(\.\d+)?\Z")
 _INPUTS = ("input_args", "input_kwargs", "input", "parameters")
@@ -71,13 +75,14 @@ def parse(text: bytes, catalog: Catalog) -> Dump:
 
 
 class _Flattener:
-    """Collects the columns. Its loop runs once per tensor of a step, so it does as little as it can."""
+    """Walks the records, and turns the tensors that it finds into columns a batch at a time, which is faster."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._layouts: dict[tuple[Any, ...], int] = {}
-        self._numbers: list[Any] = []
-        self._files: list[object] = []
+        self._tensors: list[Tensor] = []
+        self._batch: list[dict[str, Any]] = []
+        self._columns: dict[str, list[Any]] = {key: [] for key in (*_MOMENTS, "requires_grad", "data_name", "layout")}
 
     def flatten(self, file: _File) -> Dump:
         decode = msgspec.json.Decoder(dict[str, Any] | None).decode
@@ -88,108 +93,99 @@ class _Flattener:
             saved = name.endswith(".debug")  # a value that the script saved itself, of any structure
             record = {"output": msgspec.json.decode(file.data[name])} if saved else decode(file.data[name]) or {}
             if ".parameters_grad" in name and _GRADIENTS.search(name):
-                first = len(self._files)
+                first = len(self._tensors)
                 self._add_gradients(name, record)
-                gradients += range(first, len(self._files))
+                gradients += range(first, len(self._tensors))
             elif "output" not in record and name.startswith(_MODULES):
                 open_calls.append((name, record))  # msprobe moves such a record to the end when the module returns
             else:
                 outputs = outputs or "output" in record
                 self._add_call(name, record)
-        returned = len(self._files)
+            if len(self._batch) > _BATCH:
+                self._end_batch()
+        returned = len(self._tensors)
         for name, record in open_calls:
             self._add_call(name, record)
+        self._end_batch()
         # If no call has an output, then only inputs are being dumped, and there is nothing to wait for.
-        return Dump(file.task, self._rows(), self._files, gradients, returned if outputs else len(self._files))
+        returned = returned if outputs else len(self._tensors)
+        return Dump(file.task, self._rows(), self._columns["data_name"], gradients, returned)
 
     def _add_call(self, name: str, record: dict[str, Any]) -> None:
-        op_type = _op_type(name)
-        inputs: list[tuple[str, dict[str, Any]]] = []
+        op_type, slot = _op_type(name), 0
         for field in _INPUTS:
             if value := record.get(field):
-                _find_tensors(value, field, inputs)
-        self._add(op_type, name, "input", enumerate(inputs))
-        outputs: list[tuple[str, dict[str, Any]]] = []
-        _find_tensors(record.get("output"), "output", outputs)
-        self._add(op_type, name, "output", enumerate(outputs))
+                slot = self._add(op_type, name, "input", slot, value, field)
+        self._add(op_type, name, "output", 0, record.get("output"), "output")
 
     def _add_gradients(self, name: str, record: dict[str, Any]) -> None:
-        slot = 0
+        op_type, slot = _op_type(name), 0
         for parameter, value in record.items():
-            found: list[tuple[str, dict[str, Any]]] = []
-            _find_tensors(value[0] if type(value) is list and len(value) == 1 else value, parameter, found)
-            self._add(_op_type(name), name, "output", enumerate(found, slot))
-            slot += len(found) or 1  # old versions keep a null in the place of a gradient that is yet to come
+            gradient = value[0] if type(value) is list and len(value) == 1 else value
+            # Old versions keep a null in the place of a gradient that is yet to come.
+            slot = max(slot + 1, self._add(op_type, name, "output", slot, gradient, parameter))
 
-    def _add(
-        self, op_type: str, name: str, io: Direction, found: Iterable[tuple[int, tuple[str, dict[str, Any]]]]
-    ) -> None:
-        for slot, (label, value) in found:
-            get = value.get
-            try:
-                layout = self._layouts[value["dtype"], *value["shape"]]
-            except (KeyError, TypeError):
-                layout = self._new_layout(value["dtype"], value["shape"])
-            tensor = self._catalog.tensors.id(Tensor(0, op_type, name, io, slot, label))
-            self._numbers += (
-                get("Max"),
-                get("Min"),
-                get("Mean"),
-                get("Norm"),
-                tensor,
-                layout,
-                get("requires_grad") is True,
-            )
-            self._files.append(get("data_name"))
+    def _add(self, op_type: str, name: str, io: Direction, slot: int, value: Any, label: str) -> int:
+        """Add the tensors in a value. Returns the next free slot."""
+        if len(label) > MAX_LABEL_LENGTH:
+            raise UnreadableError(f"a tensor's place in its record is longer than {MAX_LABEL_LENGTH} characters")
+        if type(value) is list:
+            for index, item in enumerate(value):
+                slot = self._add(op_type, name, io, slot, item, f"{label}.{index}")
+        elif type(value) is dict:
+            # Keyword arguments may be called `dtype` or `type` too, but their values are never bare strings.
+            if type(value.get("dtype")) is str and "shape" in value:
+                self._tensors.append(Tensor(0, op_type, name, io, slot, sys.intern(label)))
+                self._batch.append(value)
+                return slot + 1
+            if type(value.get("type")) is not str:
+                for key, item in value.items():
+                    slot = self._add(op_type, name, io, slot, item, f"{label}.{key}")
+        return slot
 
-    def _new_layout(self, dtype: str, shape: Any) -> int:
-        if type(shape) is not list or not all(type(length) is int for length in shape):
-            return reported.layout_id(self._catalog, dtype, (-1,))  # a nested or symbolic tensor
-        layout = self._layouts[dtype, *shape] = reported.layout_id(self._catalog, dtype, tuple(shape))
-        return layout
+    def _end_batch(self) -> None:
+        for key, column in self._columns.items():
+            column += map(self._layout, self._batch) if key == "layout" else map(dict.get, self._batch, repeat(key))
+        self._batch.clear()
+
+    def _layout(self, tensor: dict[str, Any]) -> int:
+        dtype, shape = tensor["dtype"], tensor["shape"]
+        try:
+            return self._layouts[dtype, *shape]
+        except (KeyError, TypeError):
+            if type(shape) is not list or not all(type(length) is int for length in shape):
+                return reported.layout_id(self._catalog, dtype, (-1,))  # a nested or symbolic tensor
+            return self._layouts.setdefault((dtype, *shape), reported.layout_id(self._catalog, dtype, tuple(shape)))
 
     def _rows(self) -> Rows:
-        try:
-            numbers = np.fromiter(self._numbers, np.float64, len(self._numbers)).reshape(-1, 7).T
-        except (TypeError, ValueError, OverflowError):
-            raise UnreadableError("a tensor's Max, Min, Mean or Norm is not a number") from None
-        rows = table.blank(len(self._files))
-        rows["sequence"] = np.arange(len(rows))
-        rows["tensor"], rows["layout"], rows["flags"] = numbers[4], numbers[5], numbers[6] * table.REQUIRES_GRAD
+        rows = table.blank(len(self._tensors))
         said_nan = {}
-        for index, name in enumerate(reported.MOMENTS):
-            values = numbers[index].copy()
+        for key, name in zip(_MOMENTS, reported.MOMENTS, strict=True):
+            given = self._columns[key]
+            try:
+                values = np.fromiter(given, np.float64, len(given))
+            except (TypeError, ValueError, OverflowError):
+                raise UnreadableError(f"a tensor's {key} is not a number") from None
             said_nan[name] = np.abs(values) == _NAN
             # Tools that insist on strict JSON turn the bare words into strings.
             for row in np.flatnonzero(np.isnan(values)).tolist():
-                said_nan[name][row] = self._numbers[7 * row + index] is not None
+                said_nan[name][row] = given[row] is not None
             values[said_nan[name]] = np.nan
             values[np.abs(values) == _INFINITY] *= np.inf
             rows[name] = values
+        rows["sequence"] = np.arange(len(rows))
+        rows["tensor"] = list(map(self._catalog.tensors.id, self._tensors))
+        rows["layout"] = self._columns["layout"]
+        rows["flags"] = np.fromiter(map(bool, self._columns["requires_grad"]), bool) * table.REQUIRES_GRAD
         reported.interpret(rows, said_nan, self._catalog)
         return rows
 
 
-def _find_tensors(value: Any, label: str, found: list[tuple[str, dict[str, Any]]]) -> None:
-    if len(label) > MAX_LABEL_LENGTH:
-        raise UnreadableError(f"a tensor's place in its record is longer than {MAX_LABEL_LENGTH} characters")
-    if type(value) is list:
-        for index, item in enumerate(value):
-            _find_tensors(item, f"{label}.{index}", found)
-    elif type(value) is dict:
-        # Keyword arguments may be called `dtype` or `type` too, but their values are never bare strings.
-        if type(value.get("dtype")) is str and "shape" in value:
-            found.append((label, value))
-        elif type(value.get("type")) is not str:
-            for key, item in value.items():
-                _find_tensors(item, f"{label}.{key}", found)
-
-
 def _op_type(name: str) -> str:
     """`exp` of `Torch.exp.0.forward`, and `Linear` of `Module.fc1.Linear.forward.0`."""
-    for part in reversed(name.rsplit(".", 3)):
-        if not part.isdecimal() and part not in ("forward", "backward", "parameters_grad", "debug"):
-            return part
+    for part in name.rsplit(".", 3)[::-1]:
+        if part not in _PHASES and not part.isdecimal():
+            return sys.intern(part)
     return name
 
 

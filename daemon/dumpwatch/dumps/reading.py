@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ def no_records(problems: dict[str, Problem] | None = None) -> Records:
 
 
 def select(records: Records, mask: NDArray[np.bool_]) -> Records:
-    files = [records.files[index] for index in np.flatnonzero(mask).tolist()]
+    files = list(compress(records.files, mask.tolist()))
     return Records(table.pick(records.rows, mask), files, records.identities[mask], records.problems)
 
 

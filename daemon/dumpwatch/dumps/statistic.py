@@ -24,8 +24,8 @@ MAX_BAD_LINES = 10_000
 
 
 class StatisticReader:
-    def __init__(self, folder: str, graph: int, catalog: Catalog) -> None:
-        self._path = os.path.join(folder, FILE)
+    def __init__(self, path: str, graph: int, catalog: Catalog) -> None:
+        self._path = path
         self._graph = graph
         self._catalog = catalog
         self._done: tuple[Stamp, bool] | None = None
@@ -63,7 +63,7 @@ class StatisticReader:
         if self._bad_lines and not (fault and fault.kind == "unreadable"):
             others = f" ({self._bad_lines} lines are unreadable)" if self._bad_lines > 1 else ""
             fault = Problem("unreadable", self._first_bad + others)
-        return self._collect({FILE: fault} if fault else {})
+        return self._collect({os.path.basename(self._path): fault} if fault else {})
 
     def _advance(self, file: BinaryIO, now: Stamp, final: bool) -> None:
         file.seek(self._offset - len(self._before))

@@ -13,6 +13,7 @@ from dumpwatch.dumps.flat import SUFFIXES, FlatReader, natural
 from dumpwatch.dumps.layouts import locate
 from dumpwatch.dumps.reading import no_records, select
 from dumpwatch.dumps.records import Place, Records
+from dumpwatch.dumps.statistic import StatisticReader
 from dumpwatch.errors import ConfigError, UnreadableError, printable
 from dumpwatch.model import Direction, Tensor
 from dumpwatch.table import Catalog
@@ -82,6 +83,8 @@ def _file(folder: str, name: str, catalog: Catalog) -> Records:
         raise ConfigError(f"{printable(path)} is an overflow record and holds no tensor; `dumpwatch check` reads it")
     if name in msprobe.FILES or mindspore.recognises(name) or name in grammar.read_mapping(folder):
         return _read(folder, [name, grammar.MAPPING], catalog)
+    if name.lower().endswith(".csv"):
+        return StatisticReader(path, 0, catalog).read(final=True)
     parts: list[tuple[Direction, int]]
     try:
         parts = [("output", 0)] if name.endswith(SUFFIXES) else ascend.parts(path)
