@@ -6,6 +6,7 @@
 3. The large ones are cut into segments for all threads.
 """
 
+import _thread
 import contextlib
 import ctypes
 import errno
@@ -30,7 +31,7 @@ from dumpwatch.stats.records import DONE, SLOTS, UNKNOWN_HEADER, Batch
 from dumpwatch.stats.reduction import SEGMENT, Reduction
 from dumpwatch.stats.workspace import Workspace, is_plain, sweep_kernel, workspace
 
-_WORTH_A_THREAD = 1 << 22
+_WORTH_A_THREAD = 1 << 23
 """Bytes that take a few times as long to measure as a thread takes to start."""
 _TURN = 1 << 26
 """Bytes after which compiled code returns, so that Python can handle a signal. More than any ordinary file."""
@@ -64,36 +65,45 @@ def measure(job: Job, workers: int = 1) -> Measured:
 
 
 class _Crew:
-    """Threads that help the caller with one stage. They are daemons, so a read that hangs cannot prevent exit."""
+    """Threads that help the caller with one stage. Nothing waits for them at exit, when a read may hang."""
 
     def __init__(self, task: Callable[[int], None]) -> None:
-        self._task = task
-        self._threads: list[threading.Thread] = []
+        self._task: Callable[[int], None] | None = task
+        self._started = self._busy = 0
+        self._changed = threading.Condition()
         self._errors: list[BaseException] = []
 
     def start(self, helpers: int) -> None:
         """Have so many threads run the task, each with its number from 1. Too few is no error."""
         with contextlib.suppress(RuntimeError):
-            for number in range(len(self._threads) + 1, helpers + 1):
-                thread = threading.Thread(target=self._help, args=(number,), name="measure", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            while self._started < helpers:
+                self._started += 1
+                # threading.Thread would wait for the thread to run: milliseconds, beside a job that takes every core.
+                _thread.start_new_thread(self._help, (self._started,))
 
     def _help(self, number: int) -> None:
+        with self._changed:
+            if not (task := self._task):
+                return
+            self._busy += 1
         try:
-            self._task(number)
+            task(number)
         except BaseException as error:
             self._errors.append(error)
+        with self._changed:
+            self._busy -= 1
+            self._changed.notify()
 
     def work(self, cancel: Callable[[], None]) -> None:
-        """Run the task as number 0, and wait for the helpers."""
+        """Run the task as number 0, and wait for the helpers that came in time to take part."""
+        assert self._task
         try:
             self._task(0)
         finally:
             cancel()
-        for thread in self._threads:
-            thread.join()
-        del self._task  # it may refer to this crew, and holds the job's memory
+            self._task = None
+        with self._changed:
+            self._changed.wait_for(lambda: not self._busy)
         if self._errors:
             raise self._errors[0]
 

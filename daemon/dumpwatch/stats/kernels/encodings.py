@@ -19,6 +19,8 @@ class Encoding(NamedTuple):
     """For floats, the least magnitude, as bits, that is not finite."""
     has_infinity: bool = True
     """Whether that magnitude is infinity. All above it are NaN."""
+    sums: type[np.number[Any]] = np.float64
+    """What each lane is summed in. A narrower type is quicker, if a block cannot overflow it."""
 
     @property
     def is_float(self) -> bool:
@@ -81,10 +83,11 @@ def _float8_e4m3fn(bits: Any) -> Any:
 
 
 ENCODINGS = {
-    "bool": Encoding(np.uint8, _bool),
+    "bool": Encoding(np.uint8, _bool, sums=np.int16),
+    "int8": Encoding(np.int8, _same, sums=np.int32),
+    "uint8": Encoding(np.uint8, _same, sums=np.int32),
     **{
-        kind.__name__: Encoding(kind, _same)
-        for kind in (np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64)
+        kind.__name__: Encoding(kind, _same) for kind in (np.int16, np.int32, np.int64, np.uint16, np.uint32, np.uint64)
     },
     "float8_e4m3fn": Encoding(np.int8, _float8_e4m3fn, 0x7F, has_infinity=False),
     "float8_e5m2": Encoding(np.int8, _float8_e5m2, 0x7C),

@@ -92,7 +92,7 @@ def _sweep(encoding: Encoding) -> Callable[[Any], None]:
     magnitude_bits = np.iinfo(kind).max
     is_short_float, may_scale = is_float and encoding.width <= 16, is_float and encoding.width == 64
     exact_squares = encoding.width <= (32 if is_float else 16)
-    wide = np.int32 if encoding.width == 8 and not is_float else np.float64
+    wide = encoding.sums
 
     @inner
     def sweep(block: Any) -> None:
@@ -118,7 +118,7 @@ def _sweep(encoding: Encoding) -> Callable[[Any], None]:
             squares = add_squares(squares, x) if exact_squares else squares + x * x
             magnitudes += absolute(x)
         block.negative, block.positive = negative, length - zeros - negative
-        block.total, block.magnitudes = total(sums), total(magnitudes)
+        block.total, block.magnitudes = total(widen(sums, np.float64)), total(widen(magnitudes, np.float64))
         block.squares = total(widen(squares, np.float64))
 
         smallest = kind(greatest(unsigned_high)) if is_float and negative else least(low)
@@ -140,7 +140,7 @@ def _sweep(encoding: Encoding) -> Callable[[Any], None]:
 
 def _scrub(encoding: Encoding) -> Callable[[Any], None]:
     """Counts NaN and infinities, and overwrites them with zeros."""
-    kind, _, non_finite, has_infinity = encoding
+    kind, non_finite, has_infinity = encoding.bits, encoding.non_finite, encoding.has_infinity
     magnitude_bits = np.iinfo(kind).max
 
     @inner
