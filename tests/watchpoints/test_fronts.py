@@ -17,13 +17,14 @@ from watchpoint_kit import IDS, model
 
 ITERATIONS = (0, 1, 3)
 NODES = ("Add-op0", "fc1.weight")
-PLACES = list(itertools.product((0, 1), NODES, ("input", "output")))
+TENSORS = [("Add-op0", "input"), ("Add-op0", "output"), ("fc1.weight", "output")]
+PLACES = [(rank, *tensor) for rank in (0, 1) for tensor in TENSORS]
 
 SELECTIONS = st.fixed_dictionaries(
     {
         "ranks": st.sampled_from([[0, 1], [0, 1], [1]]),
         "nodes": st.sampled_from([list(NODES), list(NODES), ["Default/net/Add-op0"], ["fc1.weight"]]),
-        "io": st.sampled_from(["output", "input"]),
+        "io": st.sampled_from(["output", "output", "input"]),
     }
 )
 
@@ -34,7 +35,7 @@ def expected(values, points):
     for name, (condition, parameters, selection) in points.items():
         for rank, node in itertools.product(selection["ranks"], selection["nodes"]):
             place, previous = (rank, node.rpartition("/")[2], selection["io"]), None
-            for iteration in ITERATIONS:
+            for iteration in ITERATIONS if place in PLACES else ():
                 outcome = model(condition, parameters, values[iteration, place], previous)
                 previous = values[iteration, place]
                 hits += [(name, iteration, *place[:2])] if outcome else []
