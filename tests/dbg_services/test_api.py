@@ -167,6 +167,15 @@ def test_values_are_strict_read_only_and_portable():
         TensorData(b"ab", 3, 2, [3])
 
 
+def test_a_watchpoint_that_matches_nothing_is_logged(dump, caplog):
+    dump.write(0, "a", [1])
+    services = engine(dump.root)
+    services.add_watchpoint(1, 0, nodes("a"), [])
+    services.add_watchpoint(2, 0, nodes("misspelt"), [])
+    assert services.check_watchpoints(0) == []
+    assert "watchpoints [2] match no tensor in iteration 0 of net 'Net'" in caplog.text
+
+
 def test_a_folder_that_cannot_be_listed_is_no_clean_result(dump):
     (dump.path(0, "a").parent.parent / "1").symlink_to("1")
     services = engine(dump.root)

@@ -1,5 +1,6 @@
 """`check_watchpoints`: which files the watchpoints cover, and the shared verdicts in the original's terms."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
@@ -26,6 +27,8 @@ _CODES = {
     | obstacle.PREVIOUS_OTHER_SIZE
     | obstacle.PREVIOUS_NOT_FINITE,
 }
+
+_log = logging.getLogger(__name__)
 
 Ids = frozenset[int] | None
 """None stands for all."""
@@ -115,6 +118,16 @@ class Check:
             for graph in self._tree.graphs(rank) if in_rank else ():
                 for cover in self._cover(rank, graph, [point for point in in_rank if point.scopes(rank, graph)]):
                     covers[cover.watchpoint].append(cover)
+
+        if unmatched := [point.id for point in active if point not in covers]:
+            _log.warning(
+                "watchpoints %s match no tensor in iteration %d of net %r in %s; check the net's and the nodes' names, "
+                "rank_id, root_graph_id and is_output",
+                unmatched,
+                -1 if self._iteration == INITIAL else self._iteration,
+                self._tree.net,
+                self._tree.root,
+            )
 
         asks = self._needs.asks(np.arange(len(self._entries)))
         for row, previous in self._previous.items():
