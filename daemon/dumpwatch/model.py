@@ -23,6 +23,8 @@ Kind = Literal[
 
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
+_RELATIONS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+
 
 class Tensor(Struct, frozen=True, gc=False):
     """What stays the same about a tensor from one iteration and rank to the next."""
@@ -97,6 +99,16 @@ class Hit(Struct, frozen=True, kw_only=True):
     value: float | None
     """None where the source shows that the limit was crossed, but not by how much."""
     limit: float | None
+
+    @property
+    def crossing(self) -> str:
+        """The statistic and its limit in words: `max is 12, above 10`."""
+        name, _, operator = self.statistic.rpartition("_")
+        if operator in _RELATIONS and self.limit is not None:
+            return f"{name} is {'' if self.value is None else f'{self.value:.6g}, '}{_RELATIONS[operator]} {self.limit:.6g}"
+        if self.statistic in ("nan", "inf"):
+            return f"holds {'' if self.value is None else f'{self.value:,.0f} '}{self.statistic.replace('nan', 'NaN')}"
+        return self.statistic.replace("_", " ")
 
 
 class Incident(Struct, frozen=True, kw_only=True):

@@ -113,10 +113,8 @@ def of_incident(incident: Incident) -> Iterator[str]:
 
 
 def _hit(hit: Hit) -> str:
-    value = "" if hit.value is None else f" is {hit.value:.6g}"
-    limit = "" if hit.limit is None else f", limit {hit.limit:.6g}"
     tensor = f"{hit.node} {hit.io} {hit.slot} ({hit.dtype} {list(hit.shape)})"
-    return f"iteration {hit.iteration}, rank {hit.rank}: {tensor}: {hit.statistic}{value}{limit}"
+    return f"iteration {hit.iteration}, rank {hit.rank}: {tensor}: {hit.crossing}"
 
 
 def _values(observation: Observation) -> str:
