@@ -68,9 +68,10 @@ def _pack(content: bytes) -> str:
 
 def _pipeline(view: RunView) -> PipelineStatus:
     try:
-        return survey(view.root)
+        found = survey(view.root)
     except DumpwatchError:
         return PipelineStatus()  # most dumps have no profiling file
+    return PipelineStatus(tuple(found.ranks), unreadable=tuple(found.unreadable))
 
 
 def _histories(view: RunView, ranks: Sequence[int], incidents: Sequence[Incident]) -> Iterator[tuple[int, Any]]:

@@ -80,7 +80,10 @@ def draw(store: RunStore, graph: Graph | None, rank: int, incident: Incident | N
         present[owners, column] = True
         np.fmax.at(peaks[:, column], owners, step.peak[shown])
         np.bitwise_or.at(flags[:, column], owners, step.flags[shown])
-    states = _states(present, peaks, flags, len(steps) if onset is None else onset)
+    before = len(steps)
+    if incident and onset is not None:  # an earlier fault that led to this one is not what is usual, either
+        before = next((column for column in range(onset) if heads[column].iteration == incident.onset), onset)
+    states = _states(present, peaks, flags, before)
     origin = next(
         (
             n
@@ -159,7 +162,9 @@ def _states(
 ) -> NDArray[np.int64]:
     """Each operator is compared with its own median over the first half of the `before` columns."""
     early = slice(max(1, (before + 1) // 2))
-    usual = np.ma.median(np.ma.masked_invalid(peaks[:, early]), axis=1).filled(np.nan)
+    # np.nanmedian warns of an operator with no value. Sorting puts NaN last.
+    ordered = np.sort(peaks[:, early], axis=1)
+    usual = ordered[np.arange(len(ordered)), (~np.isnan(ordered)).sum(axis=1) // 2]
     with np.errstate(all="ignore"):
         growth = peaks / np.where(usual > 0, usual, np.nan)[:, None]
     only_minus_inf = flags & table.NON_FINITE == table.NEG_INF

@@ -6,10 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 
-from dumpwatch.engine.overview import Overview
+from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.web import api, page, queries, series
 
 MAX_KEPT = 16
@@ -19,7 +20,7 @@ REST_FACTOR = 10
 class _Kept(NamedTuple):
     stamp: Hashable
     good_until: float
-    html: str
+    body: str | bytes
 
 
 class Views:
@@ -27,18 +28,20 @@ class Views:
         self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()
         self._lock = threading.Lock()
 
-    def _spared(self, key: Hashable, stamp: Hashable, render: Callable[[], str]) -> Response:
+    def _spared(
+        self, key: Hashable, stamp: Hashable, render: Callable[[], str | bytes], media_type: str = "text/html"
+    ) -> Response:
         """Render again only if `stamp` has changed, and so seldom that open pages cannot slow the checking."""
         with self._lock:
             kept, start = self._kept.pop(key, None), time.monotonic()
             if not kept or (kept.stamp != stamp and start >= kept.good_until):
-                html = render()
-                kept = _Kept(stamp, start + (time.monotonic() - start) * REST_FACTOR, html)
+                body = render()
+                kept = _Kept(stamp, start + (time.monotonic() - start) * REST_FACTOR, body)
             self._kept[key] = kept
             if len(self._kept) > MAX_KEPT:
                 self._kept.popitem(last=False)
         # The browser asks again for what is stale, even if nothing more happens in the run.
-        return HTMLResponse(kept.html, headers={} if kept.stamp == stamp else {"x-stale": "1"})
+        return Response(kept.body, media_type=media_type, headers={} if kept.stamp == stamp else {"x-stale": "1"})
 
     def whole(self, overview: Overview, query: queries.Runs) -> Response:
         try:
@@ -54,7 +57,7 @@ class Views:
         store, status = api.store_of(view), view.status
         incident = next((each for each in status.incidents if each.id == query.incident), None)
         rank = query.rank if query.rank is not None else incident.rank if incident else 0
-        stamp = next((each.tensors for each in status.ranks if each.rank == rank), 0)
+        stamp = _progress(view, rank)
         place = incident and (incident.id, incident.node, incident.execution, incident.iteration)
         return self._spared((id(store), status.name, rank, place), stamp, lambda: page.map_of(view, rank, incident))
 
@@ -64,6 +67,15 @@ class Views:
         return self._spared((id(api.store_of(view)), view.status.name), stamp, lambda: page.hits_of(view))
 
     def series(self, overview: Overview, query: queries.Series) -> Response:
-        store = api.store_of(queries.one_run(overview, query.run))
-        points, rows = store.history([query.tensor], query.rank)
-        return api.json(series.columns(store.catalog, points[-series.MAX_POINTS :], rows[-series.MAX_POINTS :]))
+        view = queries.one_run(overview, query.run)
+        store = api.store_of(view)
+
+        def render() -> bytes:
+            points, rows = (part[-series.MAX_POINTS :] for part in store.history([query.tensor], query.rank))
+            return msgspec.json.encode(series.columns(store.catalog, points, rows))
+
+        return self._spared((id(store), query), _progress(view, query.rank), render, "application/json")
+
+
+def _progress(view: RunView, rank: int) -> int:
+    return next((each.tensors for each in view.status.ranks if each.rank == rank), 0)

@@ -50,6 +50,7 @@ class Judgement(NamedTuple):
     headline: str
     detail: str = ""
     incident: Incident | None = None
+    has_gaps: bool = False
 
 
 def by_urgency(incidents: Iterable[Incident]) -> list[Incident]:
@@ -72,15 +73,26 @@ def judge(status: RunStatus, live: bool) -> Judgement:
         return Judgement(verdict, f"{KINDS[lead.kind]} began in {where}", lead.summary, lead)
     earlier = f"{count(len(paging), 'earlier incident')} closed." if paging else ""
     if not status.checked.tensors:
-        return Judgement("unchecked", "Nothing has been checked" + (" yet" if live else ""), status.problem or "")
+        return Judgement("unchecked", "Nothing has been checked" + (" yet" if live else ""), _gaps(status))
     if has_gaps(status):
-        return Judgement("unchecked", "No open incident, but not everything was checked", status.problem or earlier)
+        return Judgement("unchecked", "No open incident, but not everything was checked", _gaps(status), has_gaps=True)
     if status.verdict != "healthy":
-        return Judgement("unchecked", "No open incident so far; still checking", earlier)
+        return Judgement(
+            "unchecked", "No open incident so far", f"{count(status.backlog, 'record')} still to be checked."
+        )
     headline = "No open incident" if paging else "No fault found"
     partly = any(each.not_evaluated for each in status.watchpoints)
     extent = "Every tensor was read, though not every watchpoint could be evaluated on each." if partly else _WHOLE
     return Judgement("healthy", headline, f"{earlier} {extent}".strip())
+
+
+def _gaps(status: RunStatus) -> str:
+    amounts = {
+        "Unreadable files": status.unreadable_now,
+        "Ranks that never wrote": len(status.missing_ranks),
+        "Watchpoints never evaluated": sum(bool(each.problem) for each in status.watchpoints),
+    }
+    return status.problem or " ".join(f"{what}: {amount:,}." for what, amount in amounts.items() if amount)
 
 
 def count(number: int, noun: str) -> str:

@@ -143,6 +143,7 @@ class Explorer {
       this.library ??= this.source.loadPlotly();
       const [series] = await Promise.all([this.source.series(tensor.id, rank), this.library]);
       if (stamp !== this.asked) return; // the reader has moved on
+      if (series.stale) this.asked = null;
       this.series = { ...series, of: tensor, rank: Number(rank), thinned: series.steps < series.steps_in_all };
       this.draw();
     } catch (error) {

@@ -1,10 +1,11 @@
-// Keeps the page up to date. Parts that cost the daemon a database read are fetched only while they can be seen.
+// Keeps the page up to date. Parts that cost the daemon a database read are refreshed only while they can be seen.
 
 const POLL_MILLISECONDS = 1000;
+const PRELOAD_MILLISECONDS = 2000;
 
 const readState = (root) => JSON.parse(root.querySelector("#top").dataset.state);
 
-/** Runs `work` when asked and in view, one call at a time. */
+/** Runs `work` when asked and in view, one call at a time; and once in any case, for printing and searching. */
 class Lazy {
   constructor(section, work, complain) {
     Object.assign(this, { work, complain });
@@ -13,12 +14,13 @@ class Lazy {
       this.ask();
     };
     new IntersectionObserver(notice, { rootMargin: "300px" }).observe(section);
+    setTimeout(() => this.ran || this.ask(true), PRELOAD_MILLISECONDS);
   }
 
-  async ask() {
+  async ask(unseen = false) {
     this.wanted = true;
-    if (this.busy || !this.visible) return;
-    this.busy = true;
+    if (this.busy || !(this.visible || unseen)) return;
+    this.busy = this.ran = true;
     while (this.wanted) {
       this.wanted = false;
       await this.work().catch(this.complain);

@@ -49,7 +49,7 @@ function traces(series, names, place) {
   const lines = [...executions].slice(-8).flatMap(([execution, indices]) => {
     const earlier = execution !== series.execution.at(-1);
     return names.map((name) => {
-      const edge = names.length > 1 && name !== "mean";
+      const edge = names.includes("mean") && name !== "mean";
       const label = (LABELS[name] ?? name) + (executions.size > 1 ? `, start ${execution + 1}` : "");
       return {
         name: names.length > 1 || executions.size > 1 || name in LABELS ? label : "value",
@@ -107,6 +107,7 @@ function drawPlot(target, series, { statistic, scale, onset, identity }) {
         ? []
         : [{ ...began, line: { color: critical, width: 1, dash: "dash" }, label: { ...label, font: { color: critical } } }],
   };
+  target.classList.toggle("blank", !names.length && !marked);
   Plotly.react(target, traces(series, names, place), layout, { displayModeBar: false, responsive: true, showTips: false });
   return names.length > 0;
 }

@@ -47,7 +47,8 @@ class Daemon {
   }
 
   async series(tensor, rank) {
-    return (await this.get("view/series", { tensor, rank })).json();
+    const response = await this.get("view/series", { tensor, rank });
+    return { ...(await response.json()), stale: response.headers.has("x-stale") };
   }
 
   offersMap = () => true;
