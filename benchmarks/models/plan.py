@@ -128,21 +128,21 @@ def write_truth(run, folder, losses, origins, shown_at):
     `origins` maps a fault to globs of acceptable nodes, and `shown_at` gives the iterations of the dump that may
     count as the first to show something done in a training step.
     """
-    kind, cause, also = {
-        "healthy": (None, None, []),
-        "nan_batch": ("non_finite", "batch", []),
-        "nan_log": ("non_finite", "computed", []),
-        "inf_exp": ("non_finite", "computed", []),
-        "nan_weight": ("non_finite", "weights", []),
-        "endless_overflow": ("persistent_overflow", None, []),
-        "large_batch": ("spike", None, []),
-        "large_targets": ("spike", None, []),
-        "rate_burst": ("spike", None, ["dead_activation", "vanishing_gradient"]),
-        "dead_relu": ("dead_activation", None, ["vanishing_gradient"]),
-        "saturated_gate": ("vanishing_gradient", None, []),
-        "rounded_gain": ("stuck_weight", None, []),
-        "forgotten_gain": ("stuck_weight", None, []),
-        "unreduced_gain": ("replica_drift", None, []),
+    kind, cause = {
+        "healthy": (None, None),
+        "nan_batch": ("non_finite", "batch"),
+        "nan_log": ("non_finite", "computed"),
+        "inf_exp": ("non_finite", "computed"),
+        "nan_weight": ("non_finite", "weights"),
+        "endless_overflow": ("persistent_overflow", None),
+        "large_batch": ("spike", None),
+        "large_targets": ("spike", None),
+        "rate_burst": ("spike", None),
+        "dead_relu": ("dead_activation", None),
+        "saturated_gate": ("vanishing_gradient", None),
+        "rounded_gain": ("stuck_weight", None),
+        "forgotten_gain": ("stuck_weight", None),
+        "unreduced_gain": ("replica_drift", None),
     }[run.fault]
     truth = {"healthy": True}
     if kind:
@@ -154,7 +154,6 @@ def write_truth(run, folder, losses, origins, shown_at):
         truth = {
             "kind": kind,
             "cause": cause,
-            "also": also,
             "iterations": [shown_at(step) for step in range(first, first + 1 + late)],
             "ranks": list(range(run.ranks)) if kind == "replica_drift" else [run.ranks - 1],
             "nodes": origins[run.fault],
