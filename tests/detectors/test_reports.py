@@ -3,7 +3,7 @@
 import pytest
 
 from drive import Live, checked, findings
-from training import Training
+from numpy_training import Training
 
 
 @pytest.fixture
