@@ -105,7 +105,8 @@ class Hit(Struct, frozen=True, kw_only=True):
         """The statistic and its limit in words: `max is 12, above 10`."""
         name, _, operator = self.statistic.rpartition("_")
         if operator in _RELATIONS and self.limit is not None:
-            return f"{name} is {'' if self.value is None else f'{self.value:.6g}, '}{_RELATIONS[operator]} {self.limit:.6g}"
+            value = "" if self.value is None else f"{self.value:.6g}, "
+            return f"{name} is {value}{_RELATIONS[operator]} {self.limit:.6g}"
         if self.statistic in ("nan", "inf"):
             return f"holds {'' if self.value is None else f'{self.value:,.0f} '}{self.statistic.replace('nan', 'NaN')}"
         return self.statistic.replace("_", " ")

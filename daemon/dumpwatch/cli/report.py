@@ -106,7 +106,7 @@ def of_incident(incident: Incident) -> Iterator[str]:
         ("source", incident.source),
         ("cause", incident.cause),
         ("reason", incident.reason),
-        *((f"{each.tensor.io} {each.tensor.slot}", _values(each)) for each in incident.evidence[:SHOWN]),
+        *((f"{each.tensor.io} {each.tensor.slot}", _values(each, incident.node)) for each in incident.evidence[:SHOWN]),
         *(("", sentence) for sentence in incident.story),
     ]
     yield from (f"  {f'{label}:':<10}{plain(text)}" if label else f"  {plain(text)}" for label, text in facts if text)
@@ -117,10 +117,10 @@ def _hit(hit: Hit) -> str:
     return f"iteration {hit.iteration}, rank {hit.rank}: {tensor}: {hit.crossing}"
 
 
-def _values(observation: Observation) -> str:
+def _values(observation: Observation, origin: str) -> str:
     values = observation.statistics
     facts = [f"{values.dtype} {list(values.shape)}"]
     facts += [f"{name} {value:.4g}" for name, value in (("min", values.min), ("max", values.max)) if value is not None]
     counts = {"nan": values.nan, "+inf": values.pos_inf, "-inf": values.neg_inf}
     facts += [f"{counts[word] or 'some'} {word}" for word in values.non_finite]
-    return ", ".join(facts)
+    return ", ".join(facts) + ("" if observation.tensor.node == origin else f" (of {observation.tensor.node})")
