@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Result, best_seconds
-from benchmarks.workloads import Daemon, npy, until
+from benchmarks.workloads import Daemon, cpu_seconds, npy, until
 
 RANKS, TENSORS, STEPS = 8, 5000, 8
 ITERATIONS, LONG_TENSORS = 10_000, 32
@@ -44,6 +44,17 @@ def write_statistics(folder: Path, iteration: int, count: int) -> None:
     (folder / "statistic.csv").write_text("\n".join([HEADER, *lines, ""]))
 
 
+def wait_until_idle(daemon: Daemon) -> None:
+    """After catching up, the daemon still has its folders to settle."""
+
+    def is_idle() -> bool:
+        before = cpu_seconds(daemon)
+        time.sleep(1)
+        return cpu_seconds(daemon) - before < 0.05
+
+    until(is_idle, 120)
+
+
 def snapshot(scratch: Path) -> Result:
     root, state = scratch / "wide", scratch / "wide-state"
     good, bad = npy([1.0, -1.5, 0, 1]), npy(np.full(4, np.nan, np.float32))
@@ -54,10 +65,12 @@ def snapshot(scratch: Path) -> Result:
         for number, (node, moment, io) in enumerate(records(STEPS - 1, TENSORS)):
             name = f"MatMul.{node}.0.0.{moment}.{io}.0.DefaultFormat.Float32.npy"
             (folder / name).write_bytes(bad if number > 0.9 * TENSORS else good)
+        (folder / f"Parameter.fc_weight.0.0.{moment + 1}.output.0.DefaultFormat.Float32.npy").write_bytes(bad)
     os.sync()
     with Daemon(state, root) as daemon:
-        until(lambda: daemon.run()["checked"]["tensors"] == RANKS * TENSORS * STEPS, 300)
+        until(lambda: daemon.run()["checked"]["tensors"] == RANKS * (TENSORS * STEPS + 1), 300)
         daemon.logged(r"wrote a snapshot \(incident\)")
+        wait_until_idle(daemon)
 
         def signalled() -> None:
             before = daemon.log.count("wrote a snapshot (signal)")
@@ -81,6 +94,7 @@ def history(scratch: Path) -> Result:
         write_statistics(root / f"rank_0/Net/0/{iteration}", iteration, LONG_TENSORS)
     with Daemon(scratch / "long-state", root) as daemon:
         until(lambda: daemon.run()["checked"]["tensors"] == ITERATIONS * LONG_TENSORS, 300)
+        wait_until_idle(daemon)
         query = {"node": "Default_net_layer1-Dense_MatMul-op3", "io": "output"}
         (series,) = daemon.get("/api/v1/history", params=query).json()["runs"][0]["series"]
         assert series["iteration"] == list(range(ITERATIONS))

@@ -106,6 +106,27 @@ def test_a_budget_that_cannot_be_met_is_told_and_evidence_stays(dump, caplog):
     assert caplog.text.count("the budget cannot be met") == 1
 
 
+@pytest.mark.parametrize(("ignore", "first"), [([], 9), ([{"nodes": ["*"], "reason": "known"}], 29)])
+def test_iterations_that_stay_bad_stay_unless_the_incident_is_ignored(dump, ignore, first):
+    kept = Kept(dump.train(30, bad_from=10), {"keep_last": 1, "keep_around_incident": 1}, ignore=ignore)
+    kept.settle()
+    assert kept.left() == list(range(first, 30))
+
+
+@pytest.mark.parametrize("history", ["1 MiB", 1])
+def test_between_the_returns_of_one_fault_only_steps_known_to_be_healthy_go(dump, history):
+    faults = range(10, 300, 30)
+    for iteration in range(300):
+        dump.step(iteration, bad=iteration in faults)
+    kept = Kept(dump, None, history={"max_bytes": history})
+    assert kept.settle().incidents[-1].last_iteration - kept.status.incidents[-1].iteration > 100
+    kept.engine.reconfigure(replace(kept.engine.run, prune=Prune(keep_last=1, keep_around_incident=1)), kept.config)
+    kept.settle()
+    evidence = {299, *(fault + step for fault in faults for step in (-1, 0, 1))}
+    assert set(kept.left()) >= evidence
+    assert (set(kept.left()) == evidence) == (history != 1)
+
+
 def test_gaps_in_the_numbers_and_a_thinned_history_do_not_shrink_what_is_kept(dump):
     for step in range(300):
         dump.step(100 * step, bad=step == 20)
@@ -297,6 +318,5 @@ def test_a_live_job_ends_with_just_its_evidence_and_its_last_steps(tmp_path_fact
         if iteration == restart:
             kept.restart()
     status = kept.settle()
-    spans = [range(each.iteration - around, each.last_iteration + around + 1) for each in status.incidents]
-    assert status.checked.tensors == 120 and faults <= set(kept.left())
-    assert kept.left() == [n for n in range(40) if n >= 40 - last or any(n in span for span in spans)]
+    assert status.checked.tensors == 120
+    assert kept.left() == [n for n in range(40) if n >= 40 - last or any(abs(n - each) <= around for each in faults)]

@@ -52,6 +52,7 @@ class Census:
         """Folders that were discarded and not yet emptied when a daemon ended."""
         self._engine = engine
         self._root = engine.run.path
+        self._ranks = engine.run.own_ranks
         self._overhead = 128.0
         """Bytes on disk for each record beyond its elements: a header, or a line of statistics."""
         self._rest = 0
@@ -96,14 +97,13 @@ class Census:
             known.checked, known.executions = not cursor.flaws, cursor.executions
             return known
         place = layouts.locate(parts_of(key))
-        if not place or place.iteration is None or not self._is_ours(layouts.rank_of(parts_of(key))):
+        if not place or place.iteration is None or not self._is_ours(place.rank):
             return None
         checked = bool(cursor.stamp) and not cursor.flaws
         return Holding(key, place.rank, place.iteration, cursor.executions, stamp, checked)
 
     def _is_ours(self, rank: int | None) -> bool:
-        own = self._engine.run.ranks
-        return own is None or rank is None or rank in self._engine.ranks
+        return self._ranks is None or rank is None or rank in self._ranks
 
     def _measure_rest(self, now: float) -> Iterator[None]:
         """Graphs, constants, folders that have no iterations, and whatever else the user keeps there."""

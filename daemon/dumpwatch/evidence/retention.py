@@ -3,7 +3,8 @@
 import statistics
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby, pairwise
 
 from msgspec import Struct
 
@@ -13,6 +14,8 @@ from dumpwatch.engine import Engine
 from dumpwatch.engine.rank import Rank
 from dumpwatch.engine.scanner import parts_of
 from dumpwatch.evidence.census import Holding
+from dumpwatch.model import Incident
+from dumpwatch.watchpoints import NON_FINITE
 
 DATED_BACK = 8
 """An incident may begin so many iterations before the one that reveals it."""
@@ -46,6 +49,7 @@ class Retention:
         self._intervals: deque[float] = deque(maxlen=5)
         self._moments: dict[int, list[Moment]] = {}
         self._spared: dict[int, _Spared] = {}
+        self._stretches: dict[int, tuple[Incident, list[tuple[int, int]]]] = {}
 
     def observe(self, now: float) -> None:
         """Call whenever the engine has been at work."""
@@ -64,6 +68,7 @@ class Retention:
         for holding in holdings:
             moments.setdefault(holding.rank, set()).update((each, holding.iteration) for each in holding.executions)
         self._moments = {rank: sorted(own) for rank, own in moments.items()}
+        self._stretches.clear()
         self._spared.clear()
 
     def reason(self, holding: Holding, prune: Prune) -> str | None:
@@ -111,17 +116,22 @@ class Retention:
         for incident in engine.status.incidents:
             if not incident.pages:
                 continue
-            # The values of a slow job are healthy, however long it stays slow.
-            lasts = incident.kind not in ("stall", "straggler") and incident.last_iteration
-            first, last = sorted((incident.iteration, lasts or incident.iteration))
             # A rank that joined the job at a restart counts its executions from there.
             origin = engine.ranks.get(incident.rank, rank)
             shift = rank.heads[-1].execution - origin.heads[-1].execution if origin.heads else 0
             for execution in {incident.execution, incident.execution + shift}:
-                start = max(bisect_left(moments, (execution, first)) - around, bisect_left(moments, (execution,)))
-                stop = min(bisect_right(moments, (execution, last)) + around, bisect_left(moments, (execution + 1,)))
-                spare(INCIDENT, start, stop)
+                floor, ceiling = bisect_left(moments, (execution,)), bisect_left(moments, (execution + 1,))
+                for first, last in self._stretches_of(incident):
+                    start, stop = bisect_left(moments, (execution, first)), bisect_right(moments, (execution, last))
+                    spare(INCIDENT, max(start - around, floor), min(stop + around, ceiling))
         return reasons
+
+    def _stretches_of(self, incident: Incident) -> list[tuple[int, int]]:
+        known, stretches = self._stretches.get(incident.id, (None, []))
+        if known is not incident:
+            stretches = _stretches(incident, self._engine.ranks)
+            self._stretches[incident.id] = incident, stretches
+        return stretches
 
     def _spare_open_ends(self, rank: Rank, around: int, spare: Callable[[str, int, int], None]) -> None:
         """Spare what would lie around an incident that is yet to be found, on this rank or another."""
@@ -141,3 +151,35 @@ class Retention:
                 spare(LAGGING, reached - around - DATED_BACK, len(moments) if awaited else reached + around + 1)
             elif live:
                 spare(RECENT, reached - around - DATED_BACK, len(moments))
+
+
+def _stretches(incident: Incident, ranks: Mapping[int, Rank]) -> list[tuple[int, int]]:
+    """The first and last iterations of the parts of an incident that are not known to be healthy."""
+    if incident.kind in ("stall", "straggler"):  # the values of a slow job are healthy, however long it stays slow
+        return [(incident.onset, incident.onset)]
+    first, _, last = sorted((incident.onset, incident.iteration, incident.last_iteration))
+    name = NON_FINITE.name if incident.kind == "non_finite" else incident.watchpoint
+    if name is None or last - incident.iteration < 2:
+        return [(first, last)]
+    # A fault that comes and goes is one incident. Between its hits, a step is healthy if the history of every
+    # rank concerned shows that, with no step beside it thinned away.
+    concerned = {incident.rank, *incident.ranks}
+    clean: dict[int, set[int]] = {}
+    doubtful, last_hit = {incident.iteration, last}, 0
+    for number in concerned & ranks.keys():
+        for before, head in pairwise(ranks[number].heads):
+            if head.execution != incident.execution or head.iteration <= incident.iteration:
+                continue
+            clean.setdefault(head.iteration, set()).add(number)
+            if head.ordinal != before.ordinal + 1 or not head.settled:
+                doubtful |= {before.iteration, head.iteration}
+            if name in head.hits and head.iteration <= last:
+                doubtful.add(head.iteration)
+                last_hit = max(last_hit, head.iteration)
+
+    def is_healthy(iteration: int) -> bool:
+        return iteration < last_hit and iteration not in doubtful and clean[iteration] == concerned
+
+    known = sorted(each for each in {*clean, *doubtful} if incident.iteration <= each <= last)
+    runs = [list(run) for healthy, run in groupby(known, is_healthy) if not healthy]
+    return [(first, incident.iteration), *((run[0], run[-1]) for run in runs)]

@@ -23,6 +23,7 @@ TICK_SECONDS = 0.1
 QUIET_SECONDS = 1.0
 WHOLE_SECONDS = 15.0
 """An incident's snapshot waits until its step is over, or its rank is quiet, but no longer than this."""
+WITHDRAWN_SECONDS = 600.0
 RETRY_SECONDS = 2.0
 MAX_RETRY_SECONDS = 60.0
 HANG_SECONDS = 60.0
@@ -148,13 +149,16 @@ class FlightRecorder:
                 del self._waiting[key]
 
     def _current(self) -> dict[tuple[str, int], tuple[Incident, RunStatus]]:
-        """The waiting incidents as they stand now. One may have been revised, or joined to another."""
+        """The waiting incidents as they stand now. One may have been lowered or withdrawn, and may yet return."""
         waiting = self._waiting.copy()
         statuses = [view.status for view in self._overview().runs]
         found = {(each.run, each.id): (each, status) for status in statuses for each in status.incidents}
-        for key in waiting.keys() - found.keys():
-            del self._waiting[key]
-        return {key: found[key] for key, each in waiting.items() if key in found and each.is_new}
+        critical = {key for key in waiting if key in found and found[key][0].severity == "critical"}
+        for key in waiting.keys() - critical:
+            is_open = key in found and found[key][0].state == "open"
+            if not is_open and time.monotonic() - waiting[key].since > WITHDRAWN_SECONDS:
+                del self._waiting[key]
+        return {key: found[key] for key, each in waiting.items() if key in critical and each.is_new}
 
     def _incidents_are_due(self) -> bool:
         now = time.monotonic()
