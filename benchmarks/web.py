@@ -1,6 +1,7 @@
-"""The scrape, the page and the API, while the daemon checks 64 ranks of 5,000 tensors."""
+"""The scrape, the page and the API, while the daemon checks 64 ranks of 5,000 tensors and 10 pipeline stages."""
 
 import contextlib
+import json
 import multiprocessing
 import re
 import shutil
@@ -14,7 +15,7 @@ import httpx
 
 from benchmarks.harness import COMMAND, Result
 
-RANKS, TENSORS = 64, 5000
+RANKS, TENSORS, STAGES = 64, 5000, 10
 FAULTY_RANK, FAULTY_ITERATION, FAULTY_TENSOR = 17, 3, 3100
 HEADER = (
     "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape,Max Value,Min Value,L2Norm Value\n"
@@ -46,13 +47,28 @@ def write_iteration(root: Path, iteration: int, ranks: int = RANKS, tensors: int
         (folder / "statistic.csv").write_text(text(FAULTY_TENSOR) if begins else usual)
 
 
+def write_counters(root: Path) -> None:
+    now = time.time()
+    ops = [
+        {"op_id": n, "op_type": "MapOp", "children": [n + 1][: STAGES - 1 - n], "rows": int(now * 100)}
+        | {"queue_size": 0 if n < STAGES // 2 else 16, "queue_capacity": 16}
+        for n in range(STAGES)
+    ]
+    text = json.dumps({"version": 1, "time": now, "ops": ops})
+    for rank in range(RANKS):
+        (root / ".counters").write_text(text)
+        (root / ".counters").replace(root / f"pipeline_counters_{rank}.json")
+
+
 def keep_writing(root: Path, first: int, url: str) -> None:
     """Stay an iteration ahead of the daemon, so that it is never idle."""
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
         for iteration in range(first, 1000):
+            write_counters(root)
             write_iteration(root, iteration)
             while _checked(client) < iteration * RANKS * TENSORS:
-                time.sleep(0.2)
+                write_counters(root)
+                time.sleep(0.5)
 
 
 def _checked(client: httpx.Client) -> int:
@@ -65,6 +81,7 @@ def busy_daemon(scratch: Path) -> Iterator[httpx.Client]:
     first = FAULTY_ITERATION + 2
     for iteration in range(first):
         write_iteration(root, iteration)
+    write_counters(root)
     command = [*COMMAND, "run", root, "--state-dir", scratch / "state", "--web.listen-address", "127.0.0.1:0"]
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(subprocess.Popen(command, stderr=stack.enter_context(open(log, "w"))))

@@ -25,8 +25,9 @@ class Explorer {
   }
 
   async refresh() {
-    const { state } = this.page;
+    await this.source.ready;
     await this.list();
+    const { state } = this.page;
     const ranks = this.source.ranksWithHistory(state.ranks.map(([rank]) => rank));
     const focus = state.incidents.find((each) => each.id === state.focus);
     offer(byId("plot-rank"), ranks.map((rank) => [rank, `${rank}`]), this.following ? focus?.rank : undefined);
@@ -112,7 +113,7 @@ class Explorer {
     this.following = false;
     byId("history").scrollIntoView();
     byId("search").value = "";
-    byId("statistic").focus({ preventScroll: true });
+    byId("figure").focus({ preventScroll: true });
     await this.refresh();
     const tensor = this.find(where);
     if (!tensor) throw new Error(`${plain(where.node)} was not dumped, so it has no history`);
@@ -120,7 +121,6 @@ class Explorer {
     this.chosen = tensor;
     this.search();
     await this.choose(tensor);
-    byId("statistic").focus({ preventScroll: true });
   }
 
   async choose(tensor) {

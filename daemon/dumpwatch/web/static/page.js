@@ -37,6 +37,7 @@ class Part {
 
   async show(stamp, parameters) {
     if (stamp === this.stamp) return;
+    await this.source.ready;
     const { html, stale } = await this.source.part(this.name, parameters);
     updateChildren(this.body, parsed(html));
     this.stamp = stale ? null : stamp;
@@ -81,6 +82,7 @@ class Page {
   }
 
   async showMap(part) {
+    await this.source.ready;
     const { incidents, ranks, focus } = this.state;
     const select = byId("map-choice");
     const choices = [
@@ -146,10 +148,10 @@ function setUpTheme(onChange) {
   });
 }
 
-(async () => {
+{
   let page = null;
   setUpTheme(() => page?.explorer?.draw());
   const state = readState(document);
-  page = new Page(state, state.live ? new Daemon(state.run) : await Report.open());
+  page = new Page(state, state.live ? new Daemon(state.run) : new Report());
   if (state.live) setTimeout(() => page.poll(), POLL_MILLISECONDS);
-})();
+}

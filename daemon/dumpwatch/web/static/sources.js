@@ -57,9 +57,8 @@ class Daemon {
 }
 
 class Report {
-  static async open() {
-    return Object.assign(new Report(), { data: JSON.parse(await Report.unpack("data")) });
-  }
+  /** To be awaited before any question. */
+  ready = Report.unpack("data").then((text) => (this.data = JSON.parse(text)));
 
   static unpack(name) {
     const text = atob(byId(`packed-${name}`).textContent);
