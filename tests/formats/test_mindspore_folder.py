@@ -61,6 +61,8 @@ def test_a_renamed_file_waits_for_its_line_in_the_mapping(tmp_path, form):
     assert kinds(folder.read()) == {"123.npy": "incomplete"}
     assert folder.reader.growing == ("mapping.csv",)
     text = form.format("123.npy", file_name("Add-a,b", 1)) + f"\n456.npy,{file_name('Add-never', 2)}\n"
+    folder.write("mapping.csv", text[:25])
+    assert kinds(folder.read()) == {"123.npy": "incomplete"}
     folder.write("mapping.csv", text)
     records = folder.read()
     assert (folder.nodes(records), records.files, records.problems) == (["Add-a,b"], [str(folder.path / "123.npy")], {})

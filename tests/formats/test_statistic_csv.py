@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dump_files import DEFAULT_HEADER, LEADING, statistic_line
+from dump_files import DEFAULT_HEADER, LEADING, TIME, statistic_line
 from dumpwatch import table
+from dumpwatch.dumps import statistic
 from dumpwatch.table import FINITENESS_UNKNOWN, INF_UNKNOWN, NAN, NEG_INF, POS_INF
 from folders import Folder, kinds
 
@@ -102,6 +103,8 @@ def semicolons(text):
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("\n", "\n\n,,,,\n  \n"),
         lambda text: text.rstrip("\n"),
+        lambda text: text.replace("\n", "\r\r\n"),
+        lambda text: text.replace("\n", "," * 1000 + "\n"),
         lambda text: text.replace(",\n", "\n").rstrip("\n"),
         lambda text: text.replace("Value\n", "Value,\n").replace("e+", "E+"),
         lambda text: text.replace(",", " , ").replace("output", "OUTPUT").replace("Op Name", "op_name"),
@@ -155,8 +158,9 @@ def test_a_bad_line_is_named_and_the_others_are_read(tmp_path, old, new, cause):
         (CLEAN.replace("Timestamp", "When"), "unreadable", "lacks Timestamp"),
         (CLEAN.replace("Min Value", "Max Value"), "unreadable", "twice"),
         (CLEAN + "x" * 200_000, "unreadable", "line 6 is longer"),
+        (CLEAN.replace("Data Size", "x," * 300), "unreadable", "256 columns"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, text, kind, cause):
     problem = read(tmp_path, text)[1].problems[FILE]
@@ -189,6 +193,16 @@ def test_rows_that_agree_in_tensor_and_timestamp_are_all_kept(tmp_path):
     identities = [*first.identities, *folder.read().identities]
     assert len(identities) == 3
     assert folder.anew().read().identities.tolist() == identities
+
+
+def test_a_glance_tells_when_the_rows_begin_and_how_many_there_are(tmp_path):
+    for text, expected in (
+        ("", None),
+        (DEFAULT_HEADER, None),
+        (DEFAULT_HEADER + statistic_line("A", 7) * 9, (TIME + 7, 9)),
+    ):
+        (tmp_path / FILE).write_text(text)
+        assert statistic.glance(str(tmp_path)) == expected
 
 
 def test_a_pipe_in_its_place_is_unreadable(tmp_path):

@@ -29,7 +29,7 @@ _known: WeakKeyDictionary[Catalog, _Known] = WeakKeyDictionary()
 
 _RENAMED = re.compile(r"[0-9]+(\.npy)?")
 _RAW = re.compile(r".*[._](input|output)[._]\d+[._].*\.bin", re.DOTALL)
-_UNMAPPED = Problem("incomplete", f"{grammar.MAPPING} has no line for it, so its operator is unknown")
+_UNMAPPED = Problem("incomplete", f"{grammar.MAPPING} has no whole line for it, so its operator is unknown")
 _MISNAMED = Problem("unreadable", "its name is not TYPE.NAME.TASK.STREAM.TIME.IO.SLOT.FORMAT[.DTYPE].npy")
 _HEADERLESS = Problem("unreadable", "raw .bin files of MindSpore 1.x cannot be read; dump .npy files instead")
 
@@ -175,7 +175,9 @@ class _TensorFiles:
         if operator := ascend.parse_name(original):
             self.has_tensors = True
             return self._operator_records(operator, path)
-        if name.lower().endswith(".npy") or name != original:
+        if name != original:
+            again[name] = _UNMAPPED  # its line may be half written
+        elif name.lower().endswith(".npy"):
             self._lasting[name] = _MISNAMED
         elif _RAW.fullmatch(name):
             self._lasting[name] = _HEADERLESS

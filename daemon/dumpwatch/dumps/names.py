@@ -52,5 +52,5 @@ def read_mapping(folder: str) -> dict[str, str]:
     except (OSError, UnreadableError):
         return {}
     # MindSpore does not quote, and names may hold commas. Quotes and semicolons come from spreadsheets.
-    lines = re.findall(r'(?m)^[ "]*([^,;\t"\n]+)"?[,;\t][ "]*(.*)', text.decode("utf-8-sig", "surrogateescape"))
+    lines = re.findall(r'(?m)^[ "]*+([^,;\t"\n]++)"?[,;\t][ "]*(.*)', text.decode("utf-8-sig", "surrogateescape"))
     return {short.strip(): original.rstrip('\r\t ",;') for short, original in lines}

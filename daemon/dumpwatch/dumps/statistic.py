@@ -17,7 +17,7 @@ from dumpwatch.errors import UnreadableError
 from dumpwatch.table import Catalog, Rows
 
 FILE = "statistic.csv"
-MAX_LINE_BYTES = 1 << 17
+MAX_LINE_BYTES = 1 << 16
 """Also how much is parsed at a time: little enough to stay in the processor's cache."""
 MAX_LINES_BEFORE_HEADER = 100
 MAX_BAD_LINES = 10_000
@@ -123,6 +123,8 @@ class StatisticReader:
             return
         mended: list[tuple[int, list[str]]] = []
         for number, line in enumerate(lines, first):
+            if not line:
+                continue
             try:
                 row = split(line, columns.delimiter)
                 if "opname" in line[:200].lower().replace(" ", "") and (repeated := header(line)):
@@ -177,6 +179,19 @@ class StatisticReader:
         repeats = np.empty(len(order), np.uint64)
         repeats[order] = np.arange(len(order)) - np.searchsorted(ordered, ordered)
         return keys ^ (repeats[-len(keys) :] * MIX)
+
+
+def glance(folder: str) -> tuple[int, int] | None:
+    """The first row's timestamp and about how many rows there are, from two lines. None unless both are as usual."""
+    try:
+        with open_regular(os.path.join(folder, FILE)) as file:
+            titles, first = (file.readline(MAX_LINE_BYTES) for _ in range(2))
+            size = stamp(file.fileno()).size
+        columns = header(_decode(titles).strip())
+    except (OSError, UnreadableError):
+        return None
+    parsed = columns and columns.parse_regular([_decode(first).strip()], 0, Catalog())
+    return (int(parsed[0]["sequence"][0]), (size - len(titles)) // len(first)) if parsed else None
 
 
 def _decode(text: bytes) -> str:

@@ -17,6 +17,8 @@ from dumpwatch.errors import UnreadableError
 from dumpwatch.model import Direction, Tensor
 from dumpwatch.table import Catalog, Rows
 
+MAX_COLUMNS = 256
+
 _TITLES = {
     "op_type": ("Op Type",),
     "node": ("Op Name",),
@@ -74,6 +76,8 @@ def header(line: str) -> "Header | None":
     places = {_COLUMNS[plain]: index for index, plain in enumerate(map(_plain, titles)) if plain in _COLUMNS}
     if "node" not in places:
         return None
+    if len(titles) > MAX_COLUMNS:
+        raise UnreadableError(f"the header has more than {MAX_COLUMNS} columns")
     if missing := [_TITLES[column][0] for column in _REQUIRED if column not in places]:
         raise UnreadableError(f"the header lacks {', '.join(missing)}")
     if len(places) < sum(_plain(title) in _COLUMNS for title in titles):
@@ -106,13 +110,13 @@ class Header:
 
     def parse_regular(self, lines: list[str], graph: int, catalog: Catalog) -> Parsed | None:
         """The fast way, for lines that are all good and equally long; otherwise None."""
+        if not (lines := list(filter(None, lines))):
+            return None
         with suppress(UnreadableError):
-            width = max(self.width, len(split(lines[0], self.delimiter)))  # today's rows end in a comma
-            for types in (_TYPES, {}) if all(lines) else ():  # as text, `null` and decimal commas are read too
-                kinds = dict.fromkeys(range(width), "U1") | {
-                    at: types.get(name, "O") for name, at in self._places.items()
-                }
-                dtype = [(str(at), kind) for at, kind in kinds.items()]
+            width = max(self.width, min(len(split(lines[0], self.delimiter)), MAX_COLUMNS))  # rows may end in commas
+            for types in (_TYPES, {}):  # as text, `null` and decimal commas are read too
+                kinds = {at: types.get(name, "O") for name, at in self._places.items()}
+                dtype = [(str(at), kinds.get(at, "U1")) for at in range(width)]
                 with suppress(ValueError):
                     cells = np.loadtxt(lines, dtype, delimiter=self.delimiter, quotechar='"', comments=None, ndmin=1)
                     # Fewer rows than lines mean that an open quote swallowed some.
