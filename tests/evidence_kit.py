@@ -39,6 +39,7 @@ def kill_while_keeping(dump, state, kills, seed):
         f"[[run]]\npath = '{dump.root}'\nprune = {{keep_last = 2, keep_around_incident = 1}}"
     )
     iteration, pinned, caught = 0, set(), [0, 0]
+    places = (state / "snapshots", dump.root / "rank_0")  # where unfinished work shows
     for kill in range(kills):
         for index in range(30):
             bad = index == 20 and kill % 3 == 0
@@ -47,18 +48,16 @@ def kill_while_keeping(dump, state, kills, seed):
             dump.step(iteration, bad)
             pinned |= {iteration - 1, iteration, iteration + 1} if bad else set()
             iteration += 1
+        before = [set(place.glob(".*")) for place in places]
         with Daemon(state, "--config", file) as daemon:
-            unfinished = (state / "snapshots", dump.root / "rank_0")[kill % 2]
-            before, deadline = set(unfinished.glob(".*")), time.monotonic() + 5
-            while time.monotonic() < deadline and not set(unfinished.glob(".*")) - before:
+            deadline = time.monotonic() + 5
+            while time.monotonic() < deadline and set(places[kill % 2].glob(".*")) <= before[kill % 2]:
                 daemon.process.send_signal(signal.SIGUSR1)
-                time.sleep(0.001)
+                time.sleep(0.003)
             time.sleep(chance.choice([0, chance.uniform(0, 0.01), chance.uniform(0, 0.2)]))
         snapshots(state / "snapshots")
-        caught = [
-            n + any(each.glob(".*"))
-            for n, each in zip(caught, (state / "snapshots", dump.root / "rank_0"), strict=True)
-        ]
+        for index, place in enumerate(places):
+            caught[index] += bool(set(place.glob(".*")) - before[index])
         left = {int(name): len(os.listdir(graph / name)) for name in os.listdir(graph)}
         assert set(left.values()) == {40} and left.keys() >= pinned | {iteration - 2, iteration - 1}
     with Daemon(state, "--config", file) as daemon:

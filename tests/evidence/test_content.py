@@ -8,13 +8,13 @@ import threading
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from msgspec.structs import replace
 
 from drive import Live
 from dump_files import on_device, operator_file
 from dumpwatch import rdr
 from dumpwatch.cli import main
 from dumpwatch.engine.overview import Overview, RunView
+from dumpwatch.evidence import copies
 from dumpwatch.evidence.writer import Order, Writer
 from evidence_kit import record, snapshots
 from kit import Dump
@@ -96,22 +96,19 @@ def test_a_link_brings_in_no_file_from_outside_the_run(dump, state, tmp_path):
     assert not [name for name in Recorded(dump.root, state).write()[1]["files"] if "GRAPH" in name]
 
 
-def test_a_dump_that_does_not_answer_costs_only_its_own_files(dump, state):
-    answer = threading.Event()
-
-    class Hanging:
-        def of(self, rank):
-            answer.wait(60)
-
+@pytest.mark.parametrize(("hanging", "tensors"), [("graphs", 1), ("tensors", 0)])
+def test_a_dump_that_does_not_answer_costs_only_its_own_files(dump, state, monkeypatch, hanging, tensors):
+    answer, calls = threading.Event(), []
     recorded = Recorded(dump.train(3, bad_from=1).root, state)
-    recorded.view = replace(recorded.view, graphs=Hanging())
+    where = (recorded.view.graphs, "of") if hanging == "graphs" else (copies, "tensor_files")
+    monkeypatch.setattr(*where, lambda *_: calls.append(1) or answer.wait(60))
     recorded.writer.hurry()
     recorded.write()
-    threads = threading.active_count()
     snapshot, manifest = recorded.write()
-    assert threading.active_count() <= threads
     answer.set()
-    assert manifest["left_out"]["tensors, as the dump did not answer"] == 1
+    assert len(calls) == 1 and manifest["left_out"]
+    assert all(what.endswith("as the dump did not answer") for what in manifest["left_out"])
+    assert len(list(snapshot.rglob("TENSOR.*"))) == tensors
     assert len(record(snapshot, "SESSION.assign_stream.0")) == 2
     assert "It began at Exp-op2" in show(snapshot)[1]
 

@@ -118,9 +118,9 @@ class Content:
     def _add_json(self, view: RunView, module: str, name: str, value: object) -> None:
         self._manager.record(JsonRecorder(module, name, value, run=view.status.name, rank=home(view)))
 
-    def _from_dump(self, view: RunView, what: str, work: Callable[[], T]) -> T | None:
+    def _from_dump(self, source: str, what: str, work: Callable[[], T]) -> T | None:
         try:
-            return self._patience.call(view.root, work)
+            return self._patience.call(source, work)
         except HungError:
             self.left_out[f"{what}, as the dump did not answer"] += 1
             return None
@@ -205,14 +205,17 @@ class Content:
                 orders = order.observed(rows, tensors, graph) | orders
             return {n: order.planned(view.root, rank, n, nodes) for n, nodes in orders.items()} if use_dump else orders
 
-        orders = self._from_dump(view, "ranks without the graph's names", partial(work, True))
+        # A huge graph may merely be slow to parse, which must not cost the snapshot its tensors.
+        orders = self._from_dump(
+            os.path.join(view.root, "graphs"), "ranks without the graph's names", partial(work, True)
+        )
         for number, nodes in (work(False) if orders is None else orders).items():
             name = f"assign_stream.{number}"
             self._manager.record(StreamExecOrderRecorder("SESSION", name, nodes, run=store.name, rank=rank))
 
     def _add_graphs(self, view: RunView, rank: int, head: Head) -> None:
         work = partial(copies.graph_files, view.root, rank, head.folders[:1])
-        for source in self._from_dump(view, "ranks without graph files", work) or ():
+        for source in self._from_dump(view.root, "ranks without graph files", work) or ():
             if source.size > self._budget.graphs:
                 self.left_out["graph files, over the budget"] += 1
                 continue
