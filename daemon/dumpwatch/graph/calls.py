@@ -40,7 +40,7 @@ def signatures(rows: Rows, more: tuple[str, ...] = ()) -> NDArray[np.uint64]:
 
     Shape and sums are left out, so that the link survives a reshape or transposition that nobody recorded.
     """
-    mixed = (rows["flags"] & NON_FINITE).astype(np.uint64)
+    mixed: NDArray[np.uint64] = (rows["flags"] & NON_FINITE).astype(np.uint64)
     for name in ("count", "nan", "pos_inf", "neg_inf", "min", "max", *more):
         column = np.where(np.isnan(rows[name]), np.pi, rows[name] + 0.0)  # NaN and zero have several bit patterns
         mixed = (mixed ^ column.view(np.uint64)) * _MIXER

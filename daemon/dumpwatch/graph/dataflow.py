@@ -249,6 +249,8 @@ class Flow:
             for user in self.users[queue.popleft()]:
                 if _is(self.nodes[user], operators.SOFTMAX):
                     return True
+                if self.nodes[user].op_type == "Sub" and any(self.nodes[i].op_type == "Exp" for i in self.users[user]):
+                    return True  # a softmax that is written out
                 if user not in seen and _is(self.nodes[user], passing):
                     seen.add(user)
                     queue.append(user)

@@ -185,7 +185,7 @@ class Graph:
         return self._kernels
 
     def _list(self) -> dict[int, tuple[str, int, int]]:
-        stamps = {}
+        stamps: dict[int, tuple[str, int, int]] = {}
         try:
             for name in sorted(os.listdir(self._directory), key=len):
                 if (match := _GRAPH_FILE.fullmatch(name)) and len(stamps) < MAX_GRAPHS:
@@ -236,7 +236,7 @@ class Graph:
         """The marks of `graph.roles` for each row. `closely` infers them from this very step, at some cost."""
         if self._recorded and closely:
             return self._graphs.inference(rows).marks
-        return self._current().marks[rows["tensor"]]
+        return self._current().marks.take(rows["tensor"])
 
     @_locked
     def weights(self) -> list[Weight]:

@@ -22,6 +22,7 @@ _CALL = re.compile(rb"(\d{1,9})\([^\n]{0,1000}?\) = (?:PrimFunc_)?([^(\n]{1,200}
 _END_OF_ARGUMENTS = re.compile(rb"\) (?:\{instance name|primitive_attrs|cnode_)")
 _ARGUMENT = re.compile(rb"%(?:para)?\d+|[,(\[\])]")
 _RESULT = re.compile(_TYPE)
+_NAME = re.compile(rb"# Fullname with scope: \(([^\n]{0,4096})\)")
 _IDENTITY = re.compile(rb'unique_id: "?(\d+)')
 _RETURN = re.compile(rb"\n  Return\((%(?:para)?\d+)")
 _FRAME = re.compile(r"In file ([^\n:]{1,1000}):(\d{1,9})[^/\n]*/([^\n]*)")
@@ -169,8 +170,8 @@ def _resolve(op_type: bytes, arguments: list[Value | tuple[Value, ...]], listed:
 def _operator(entry: bytes, op_type: bytes, arguments: list[Value | tuple[Value, ...]], signature: int) -> Node:
     result = _RESULT.match(entry, entry.find(b") -> (", signature) + 5)
     dtype, shape = result.groups() if result else (None, None)
-    start = entry.find(b"# Fullname with scope: (", signature)
-    name = entry[start + 24 : entry.find(b"\n", start)].rstrip()[:-1] if start > 0 else b""
+    named = _NAME.search(entry, signature)
+    name = named[1] if named else b""
     identity = _IDENTITY.match(entry, max(entry.rfind(b"unique_id: ", 0, signature), 0))
     real = dtype is None or b"Float" in dtype
     return Node(_text(op_type), _text(name), _flat(arguments), real, shape, False, identity[1] if identity else b"")

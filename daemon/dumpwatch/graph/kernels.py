@@ -120,6 +120,8 @@ class Kernels(Meanings):
                 marks |= self._holds(flow, source) & ~IS_SCALE
                 if tensor.slot > 2 and node.op_type.startswith("BatchNorm") and not marks & BACKWARD:
                     marks |= WRITTEN  # the moving mean and variance
+            if flow.loss and flow.loss.node == index and tensor.slot == 0 and traits(node.op_type) & operators.REDUCES:
+                marks |= IS_LOSS  # its terms, which stand for it in a dump of inputs only
             return Role.UNKNOWN, marks
         if flow.loss == ir.Value(index, tensor.slot):
             return Role.LOSS, marks | IS_LOSS

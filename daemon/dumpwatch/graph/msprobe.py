@@ -66,7 +66,7 @@ class Inference:
 
     def __init__(self, rows: Rows, calls: Calls) -> None:
         self.ids = ids = rows["tensor"].copy()
-        self.legible = bool(rows["layout"].all()) and np.count_nonzero(rows["flags"] & NAN) * 20 <= len(rows)
+        self.legible = bool(rows["layout"].all() and np.count_nonzero(rows["flags"] & NAN) * 20 <= len(rows))
         self.certain = self.legible
         """False if another step with the same calls may tell more: values were alike, unknown or NaN."""
         self.tries = 1
@@ -159,7 +159,7 @@ class Inference:
         # An operator's argument is the same weight as an earlier one if it has its values and no update of its own.
         seen: set[int] = set()
         names = {at: name for name, at in named.items()}
-        weights = []
+        weights: list[tuple[int, int | None, int | None, int | None]] = []
         for at in sorted(found):
             if at in names or at in updates or values[at] not in seen:
                 weights.append((at, gradients.get(names.get(at, "")), *updates.get(at, (None, None))))

@@ -13,9 +13,11 @@ from dumpwatch.incidents import alarms, scaler
 from dumpwatch.incidents.episodes import FORGET_STEPS, Episode, Memory
 from dumpwatch.incidents.ignore import Ignores
 from dumpwatch.incidents.non_finite import Examination
+from dumpwatch.incidents.tracing import harmful
 from dumpwatch.model import Severity
 from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE, OVERFLOW_RECORD, Step
 
+_MANY = 1000
 _SOURCE_STEPS = 2
 """msprobe writes `stack.json` after `dump.json`, so a source line is looked for in this many later steps too."""
 
@@ -31,8 +33,8 @@ class Course:
         self.memory = memory or Memory()
         self._graph = graph
         self._shown = self.memory
-        self._harmed_at: tuple[int, int, int] | None = None
-        """The execution, iteration and rows of the last preview, if it found harm with a certain origin."""
+        self._costly: tuple[int, int, int, bool] | None = None
+        """Of the last preview, if it was costly: the execution, iteration and rows, and whether it found harm."""
 
     @property
     def episodes(self) -> tuple[Episode, ...]:
@@ -52,21 +54,25 @@ class Course:
     def settle(self, step: Step, rules: Rules) -> None:
         self._graph.observe(step.rows)
         self._take(self.memory, step, rules, whole=True)
-        self._shown, self._harmed_at = self.memory, None
+        self._shown, self._costly = self.memory, None
 
     def preview(self, step: Step, rules: Rules) -> None:
-        # Once harm is found, the rest of the step adds little, and tracing it after every piece would be quadratic.
-        last = self._harmed_at
-        if last and last[:2] == (step.execution, step.iteration) and last[2] > 2000 and len(step.rows) < 2 * last[2]:
+        # Tracing thousands of rows again after every piece would take quadratic time. Only a first harm cannot wait.
+        last, rows = self._costly, step.rows
+        soon = last and last[:2] == (step.execution, step.iteration) and len(rows) < 1.5 * last[2]
+        if last and soon and (last[3] or not len(harmful(rows, self._graph.marks(rows), self._graph))):
             return
         self._shown = copy.copy(self.memory)
         harmed = self._take(self._shown, step, rules, whole=False)
-        self._harmed_at = (step.execution, step.iteration, len(step.rows)) if harmed else None
+        costly = len(rows) > _MANY and (harmed or np.count_nonzero(rows["flags"] & NON_FINITE) > _MANY)
+        self._costly = (step.execution, step.iteration, len(rows), harmed) if costly else None
 
     def _take(self, memory: Memory, step: Step, rules: Rules, whole: bool) -> bool:
         graph, rows = self._graph, step.rows
         if step.execution != memory.execution:
             _restart(memory, step)
+        here = (step.execution, step.iteration)
+        memory.since = min(memory.since or here, here)  # numbers can go backwards
         if not len(rows):
             return False
         memory.steps += 1
@@ -132,7 +138,7 @@ def _restart(memory: Memory, step: Step) -> None:
     """The job has started again: whatever was open is over, and nothing is known of the new one."""
     scaler.end(memory)
     fresh = Memory(
-        since=memory.since or (step.execution, step.iteration),
+        since=memory.since,
         execution=step.execution,
         steps=memory.steps,
         stride=memory.stride,

@@ -80,7 +80,11 @@ def explain(trace: Trace, root: Root, step: Step, end: int | None, previous: int
         story.append(f"{'Its forward call is' if backward else 'It is called'} at {where}: {frame.code[:200]}")
     if saved:
         story.append(f"It worked with the values of its forward call, {trace.tensor(saved[0]).node}.")
-    if end is not None and end != root.row:
+    if end is not None and trace.root_of[end] is not root:
+        later = trace.tensor(trace.root_of[end].named).node
+        story.append(f"Later in the step another began at {later}, and reached {harmed(int(trace.marks[end]))}.")
+        end = None
+    elif end is not None and end != root.row:
         story.append(f"It reached {harmed(int(trace.marks[end]))} at {trace.tensor(end).node}.")
     last = end if end is not None else (root.absorbers or root.rows)[-1]
     path = [node for node, _ in groupby([tensor.node, *(trace.tensor(row).node for row in trace.path(last)[1:])])]
@@ -207,7 +211,8 @@ def _stored_name(trace: Trace, root: Root, mark: int) -> str:
     """` (fc1.weight)`, where a `Parameter` file or a module's record gives the value a name."""
     spoilt = np.flatnonzero((trace.rows["flags"] & NON_FINITE != 0) & (trace.marks & mark != 0))
     fed = set(trace.graph.feeders(int(trace.ids[root.named])) or ())
-    for row in sorted(spoilt[:1000].tolist(), key=lambda row: trace.ids[row] not in fed):
+    rows: list[int] = spoilt[:1000].tolist()
+    for row in sorted(rows, key=lambda row: trace.ids[row] not in fed):
         if trace.marks[row] & IS_PARAMETER:
             return f" ({trace.tensor(row).node})"
         if trace.graph.recorded and (name := msprobe.parameter_name(trace.tensor(row))):

@@ -13,6 +13,19 @@ Fate = Literal["harm", "unknown", "absorbed", "overflow", "mask", "buffer", "pen
 """An overflow is in gradients that were not seen to be applied. Pending is for a step that is not over."""
 
 
+def _overflows(trace: Trace, root: Root) -> bool:
+    """Whether an infinity from this operator is too large a result, and not a mask."""
+    name = plain(trace.tensor(root.named).op_type)
+    return bool(trace.traits[root.named] & MIXES) or name in ("exp", "pow", "square")
+
+
+def is_guarded(trace: Trace, root: Root) -> bool:
+    """Whether the model takes the value out on purpose."""
+    if root.softmaxed:
+        return not _overflows(trace, root)
+    return bool(root.absorbers) and all(trace.traits[row] & (FILLS | OVERWRITES) for row in root.absorbers)
+
+
 class Outcome:
     """What a step in which nothing was harmed shows of its loss, its weights and its update."""
 
@@ -29,6 +42,7 @@ class Outcome:
         graphs = trace.graph.calls.graph[trace.ids]
         self._graphs = graphs
         self._with_loss = set(graphs[marks & (IS_LOSS | CHARTED) == IS_LOSS | CHARTED].tolist())
+        self._has_masks = any(root.softmaxed for root in trace.roots)
         self._with_gradients = trace.graph.recorded and bool((marks & BACKWARD).any())
 
     def fate(self, root: Root) -> Fate:
@@ -43,11 +57,10 @@ class Outcome:
             return "buffer"
         kinds = np.bitwise_or.reduce(self._flags[root.rows])
         charted = int(self._graphs[root.row]) in self._with_loss or (self._with_gradients and not root.backward)
-        overflows = traits & MIXES or plain(trace.tensor(root.named).op_type) in ("exp", "pow", "square")
-        if not kinds & NAN and root.softmaxed and (root.mask or not overflows):
+        if not kinds & NAN and root.softmaxed and (root.mask or not _overflows(trace, root)):
             return "mask"
         if kinds == NEG_INF and root.mask:
-            contained = charted or root.joined or (root.absorbers and not root.ends)
+            contained = charted or root.joined or self._has_masks or (root.absorbers and not root.ends)
             if contained or traits & SOFTMAX or trace.graph.ends_in_softmax(int(trace.ids[root.named])):
                 return "mask"
         # msprobe does not record fused optimizers, so there a gradient can go on where nothing shows it.

@@ -103,14 +103,15 @@ class Judge:
         gone = {
             rank for rank, at in self._left_behind.items() if at[0] < execution and self._courses[rank].position == at
         }
-        grounds = (self._detectors.changed, episodes, tuple(outside), execution, gone)
+        stride = max((course.memory.stride for course in courses), default=0) or 1
+        grounds = (self._detectors.changed, episodes, tuple(outside), execution, gone, stride)
         if grounds != self._grounds:
             self._grounds = grounds
             ignores = self._rules.ignores
             findings = [*map(self._finding, episodes), *map(Finding, map(ignores.apply, self._detectors.findings()))]
             # A restart of the job ends its incidents, also on ranks that the new job does not have.
             findings = [_closed(finding) if finding.incident.rank in gone else finding for finding in findings]
-            cases = merge(findings, max((course.memory.stride for course in courses), default=0) or 1)
+            cases = merge(findings, stride)
             cases += [Case(ignores.apply(incident), [incident], 1 << 60) for incident in outside]
             self._register.update(cases, self._has_judged, execution)
         return self._register.incidents

@@ -147,7 +147,7 @@ def _case(group: list[Finding], stride: int) -> Case:
         listed = ", ".join(map(str, others[:MAX_TOLD])) + (" and more" if len(others) > MAX_TOLD else "")
         caught = lead.kind == "non_finite" and not any(f.certain and f.incident.rank != lead.rank for f in group)
         after.insert(0, f"It {'spread to' if caught else 'also shows on'} rank{'s' * (len(others) > 1)} {listed}.")
-    summary = lead.summary
+    summary, onset = lead.summary, min(member.onset for member in members)
     if spike := next((m for m in members if m.kind == "spike" and m.iteration < lead.iteration), None):
         summary += f" A spike in iteration {spike.iteration} led up to it."
     # What followed a fault may be slow to pass, and the incident lasts as long. What led to it is over with it.
@@ -157,6 +157,7 @@ def _case(group: list[Finding], stride: int) -> Case:
         state="open" if any(member.state == "open" for member in lasting) else "closed",
         severity=max((member.severity for member in members), key=SEVERITIES.index),
         summary=summary,
+        first_iteration=onset if onset < lead.iteration else None,
         last_iteration=max(member.last_iteration for member in members),
         ranks=ranks,
         hits=sum(member.hits for member in alike),

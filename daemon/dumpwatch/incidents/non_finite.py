@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch.graph import Graph
-from dumpwatch.graph.roles import BACKWARD, HOLDS_WEIGHT, WRITTEN
+from dumpwatch.graph.roles import BACKWARD, CHARTED, HOLDS_WEIGHT, IS_LOSS, WRITTEN
 from dumpwatch.incidents import scaler
 from dumpwatch.incidents.episodes import RELAPSE_STEPS, Episode, Family, Memory, Origin
 from dumpwatch.incidents.explain import explain, harmed, tell
-from dumpwatch.incidents.fates import Fate, Outcome
+from dumpwatch.incidents.fates import Fate, Outcome, is_guarded
 from dumpwatch.incidents.ignore import Ignores
 from dumpwatch.incidents.tracing import Root, Trace, harmful
 from dumpwatch.model import Severity
@@ -66,7 +66,7 @@ class Examination:
                 self._continue_harm(at, len(bad), reached)
                 return
         # What comes after the first harm follows from it, and may be most of the step.
-        until = int(harm[0]) if len(harm) and not self.ignores else len(rows) - 1
+        until = int(harm[0]) if len(harm) and not self.ignores else None
         intact = memory.intact and memory.iteration == self.step.iteration - 1
         trace = Trace(rows, marks, self.graph, memory.usual, intact, until)
         if len(harm):
@@ -133,18 +133,25 @@ class Examination:
 
     def _is_ignored(self, trace: Trace, root: Root) -> bool:
         tensor = trace.tensor(root.named)
-        return bool(self.ignores.match("non_finite", self.step.rank, tensor.graph, tensor.node, tensor.op_type))
+        return bool(
+            self.ignores and self.ignores.match("non_finite", self.step.rank, tensor.graph, tensor.node, tensor.op_type)
+        )
 
     def _judge_harm(self, trace: Trace, harm: list[int], reached: int, hits: int) -> None:
         memory = self.memory
         ends: dict[Root, int] = {}
         for row in harm:
-            if row in trace.root_of:
+            if row in trace.root_of:  # the trace ends with the first harm
                 ends.setdefault(trace.root_of[row], row)
-        suspects = list(ends)
-        if not self.graph.recorded and not self.graph.files():
-            # Edges are guessed here, so an earlier value that nothing took may be the one that did the harm.
-            suspects += [root for root in trace.roots if root.live and root.ends and not root.softmaxed]
+        # An earlier value belongs to the fault, although it cannot be followed to the harm, if it is new to the run
+        # or if it is lost from sight where edges are guessed or the loss is not dumped.
+        blind = not (trace.marks & (IS_LOSS | CHARTED) == IS_LOSS | CHARTED).any()
+        suspects = [
+            root
+            for root in trace.roots
+            if root in ends
+            or (root.live and not is_guarded(trace, root) and (self._is_new(trace, root) or (blind and root.ends)))
+        ]
         root = min(suspects, key=lambda root: (self._is_ignored(trace, root), not root.live, root.row))
         node, inherited = trace.tensor(root.named).node, _is_inherited(trace, root)
 
@@ -210,7 +217,7 @@ class Examination:
         if fate == "mask" or fate == "buffer":
             return fate
         tensor = int(trace.ids[root.row])
-        new = trace.tensor(root.row).graph in memory.graphs and not root.usual and not self._is_aftermath()
+        new = self._is_new(trace, root) and not self._is_aftermath()
         if fate == "overflow":
             starts_backward = bool(trace.marks[root.row] & BACKWARD)
             if starts_backward or (outcome.scaled and root.source != "batch") or (not new and outcome.scaled):
@@ -224,6 +231,9 @@ class Examination:
         if fate == "unknown":
             return "doubtful" if not new and outcome.may_be_mask(root) else "unknown"
         return "new" if new else "absorbed"
+
+    def _is_new(self, trace: Trace, root: Root) -> bool:
+        return trace.tensor(root.row).graph in self.memory.graphs and not root.usual
 
     def _is_aftermath(self) -> bool:
         return any(self.memory.episodes[at].last_step >= self.memory.steps - 1 for at in self.memory.find("harm")[:1])

@@ -75,16 +75,34 @@ class Register:
         for at, case in enumerate(cases):
             for member in case.members:
                 anchors.setdefault(_anchor(member), []).append((at, member))
-        matches: dict[int, list[Incident]] = {}
-        unmatched = []
+        unmatched, pairs = [], []
         for known in self.incidents:
             fitting = anchors.get(_anchor(known))
             if not fitting or (known.kind in OUTSIDE and known.state == "closed"):
                 unmatched.append(known)
-                continue
-            at, _ = min(fitting, key=lambda fit: (fit[1].kind != known.kind, _is_alarm(fit[1]) != _is_alarm(known)))
-            matches.setdefault(at, []).append(known)
+            else:
+                pairs += [
+                    (_difference(known, member, cases[at].incident), known.id, at, known) for at, member in fitting
+                ]
+        # Two cases can begin at one node in one step, such as a mask and a fault, and each then keeps its own id.
+        matches: dict[int, list[Incident]] = {}
+        placed: set[int] = set()
+        pairs.sort(key=lambda pair: pair[:3])
+        for sharing in (False, True):
+            for _, number, at, known in pairs:
+                if number not in placed and (sharing or at not in matches):
+                    matches.setdefault(at, []).append(known)
+                    placed.add(number)
         return matches, unmatched
+
+
+def _difference(known: Incident, member: Incident, whole: Incident) -> tuple[bool, ...]:
+    return (
+        known.kind != member.kind,
+        _is_alarm(known) != _is_alarm(whole),
+        known.summary != whole.summary,
+        known.last_iteration != whole.last_iteration,
+    )
 
 
 def _is_revised(known: Incident, case: Case) -> bool:

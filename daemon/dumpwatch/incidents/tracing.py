@@ -74,11 +74,11 @@ class Root:
 def harmful(rows: Rows, marks: NDArray[np.uint16], graph: Graph) -> NDArray[np.intp]:
     """The rows that are a non-finite loss, applied gradient or weight."""
     flags = rows["flags"] & NON_FINITE
-    # A buffer may store a mask or a bound. Without a graph nothing tells it from a weight, except a softmax nearby.
+    # A buffer may store a mask or a bound. Without a graph only its zeros, or a softmax, tell it from a weight.
     trained = marks & TRAINED != 0
     masks = (flags == NEG_INF) & (marks & (IS_PARAMETER | CHARTED) == IS_PARAMETER)
-    if masks.any() and (graph.calls.traits[rows["tensor"]] & SOFTMAX).any():
-        trained &= ~masks
+    if masks.any():
+        trained &= ~(masks & ((rows["max"] == 0) | (graph.calls.traits[rows["tensor"]] & SOFTMAX).any()))
     weights = (marks & HOLDS_WEIGHT != 0) & (trained | (flags & NAN != 0))
     return np.flatnonzero((flags != 0) & (marks & LEFTOVER == 0) & (weights | (marks & (IS_LOSS | APPLIED) != 0)))
 
@@ -91,7 +91,7 @@ class Trace:
         graph: Graph,
         usual: Mapping[int, tuple[int, str]],
         intact: bool,
-        until: int,
+        until: int | None,
     ) -> None:
         """`usual` has, by tensor, the flags of values that are known to be harmless. `intact` says that the weights
         were finite just before this step. Operators after the row `until` are left out.
@@ -110,7 +110,8 @@ class Trace:
         self._has_input = np.bincount(self.group[~self.output], minlength=len(ids)) > 0
         self._has_output = np.bincount(self.group[self.output], minlength=len(ids)) > 0
         flags = rows["flags"] & NON_FINITE
-        bad = np.flatnonzero((flags != 0) & ((self.group <= self.group[until]) | (marks & IS_PARAMETER != 0)))
+        wanted = self.group <= (len(ids) if until is None else self.group[until])
+        bad = np.flatnonzero((flags != 0) & (wanted | (marks & IS_PARAMETER != 0)))
         self._values = dict(zip(bad.tolist(), signatures(pick(rows, bad)).tolist(), strict=True))
         self._flags: list[int] = flags.tolist()
         self._marks: list[int] = marks.tolist()
@@ -125,7 +126,7 @@ class Trace:
         self._waiting: list[int] = []  # for a softmax whose inputs are not dumped
         self._latest = -1
 
-        blind = (self.traits & SOFTMAX != 0) & ~self._has_input[self.group] & (self.group <= self.group[until])
+        blind = (self.traits & SOFTMAX != 0) & ~self._has_input[self.group] & wanted
         visited = np.union1d(bad, np.flatnonzero(blind))
         visited = visited[np.argsort(self.group[visited], kind="stable")]
         starts, results = self.group.tolist(), (self.output | (marks & WRITTEN != 0)).tolist()
@@ -138,11 +139,11 @@ class Trace:
 
     def call(self, row: int) -> list[int]:
         """All rows of the call that this one belongs to."""
-        return np.flatnonzero(self.group == self.group[row]).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(self.group == self.group[row]).tolist()
 
     def rows_named(self, node: str, graph: int = 0) -> list[int]:
         calls = self.graph.calls
-        return np.flatnonzero(calls.call[self.ids] == calls.named(graph, node)).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(calls.call[self.ids] == calls.named(graph, node)).tolist()
 
     def path(self, row: int) -> list[int]:
         """The rows from a root to this one."""
@@ -153,7 +154,7 @@ class Trace:
 
     def _follow(self, start: int, inputs: list[int], results: list[int]) -> None:
         if self._marks[start] & IS_PARAMETER:
-            for row in results:
+            for row in (*inputs, *results):
                 self._store(row)
             return
         traits = self._traits[start]
@@ -180,15 +181,19 @@ class Trace:
             root.ends.discard(row)
         for row in results:
             self._derive(row, start, inputs, feeders)
-            root = self.root_of[row]
-            if not traits & (VIEW | OVERWRITES) and not root.computed_with:
-                root.computed_with = True
-                if not self.output[root.named] and root.source != "computed":
-                    root.named = row  # a value that arrived is named for the first operator that it spoils
+            self._note_use(row, row)
             self._by_value[self._values[row]] = self._by_tensor[self._ids[row]] = row
             self._leave(row)
             if self._flags[row] == NEG_INF:
                 self._waiting.append(row)
+
+    def _note_use(self, result: int, operator: int) -> None:
+        """A value that arrived is named for the first operator that it spoils."""
+        root = self.root_of[result]
+        if not self._traits[operator] & (VIEW | OVERWRITES) and not root.computed_with:
+            root.computed_with = True
+            if not self.output[root.named] and root.source != "computed":
+                root.named = operator
 
     def _leave(self, row: int) -> None:
         root = self.root_of[row]
@@ -242,7 +247,7 @@ class Trace:
         if parent is None and feeder >= 0 and not self.graph.calls.output[feeder] and self._through(row, feeder):
             return
         if not marks & CHARTED and self._values[row] in self._stored:
-            marks |= self._marks[self._stored[self._values[row]]]
+            marks |= self._marks[self._stored[self._values[row]]] & ~TRAINED
         stored = marks & (HOLDS_WEIGHT | LEFTOVER) or (marks & HOLDS_BATCH and not self.graph.recorded)
         if parent is None and not stored and feeder != CONSTANT:
             parent = self._last_loose()
@@ -260,6 +265,8 @@ class Trace:
             source = "batch"
         elif feeder == CONSTANT:
             source = "constant"
+        elif not marks & (CHARTED | BACKWARD) and traits & MIXES and tensor.slot == 1 and self._stored:
+            source = "weights"
         as_data = traits & (MIXES | LOSS) or operators.plain(tensor.op_type) in ("sub", "rsub")
         masks = traits & (ADDS | SOFTMAX | FILLS) or (tensor.slot > 0 and not as_data and not traits & WEIGHTED)
         mask = source == "constant" or (bool(masks) and not marks & (TRAINED | BACKWARD))
@@ -273,6 +280,7 @@ class Trace:
             return False
         start = int(self.group[earlier[-1] + max(0, row - 20_000)])
         self._derive(row, start, self._by_call.get(int(self.graph.calls.call[feeder]), []), None)
+        self._note_use(row, start)
         self._by_tensor[feeder] = row
         return True
 
@@ -313,6 +321,11 @@ class Trace:
         mask = bool(traits & FILLS) or (not traits & MIXES and self.graph.ends_in_softmax(self._ids[start]))
         root = self._begin(row, source, row if self.group[row] == start else start, mask)
         root.inputs_shown = shown
+        if source in ("batch", "weights"):  # other users of the same `Parameter` are not origins of their own
+            held = HOLDS_BATCH if source == "batch" else HOLDS_WEIGHT
+            for feeder in feeders or ():
+                if feeder in self._parameters and self._marks[self._parameters[feeder]] & held:
+                    self._by_tensor.setdefault(feeder, row)
         for other in inputs:
             self.root_of[other].mask |= self._flags[other] == NEG_INF
         if ".parameters_grad" in node and self.graph.recorded:
@@ -341,7 +354,14 @@ class Trace:
         first = not any(root.live for root in self.roots[:100])
         if any(other & HOLDS_BATCH for other in held) and (feeders is not None or first):
             return "batch"
-        if feeders is not None and not self._intact and self._flags[row] & NAN and not marks & BACKWARD:
+        # If it was finite a step ago, it takes a NaN that no overflow explains to blame it.
+        unexplained = self._flags[row] == NAN and self._traits[start] & (MIXES | WEIGHTED)
+        if (
+            feeders is not None
+            and (unexplained or not self._intact)
+            and self._flags[row] & NAN
+            and not marks & BACKWARD
+        ):
             return "weights" if any(other & HOLDS_WEIGHT for other in held) else "computed" if shown else "unknown"
         return "computed" if shown or (feeders is None and start > 0 and not self.graph.recorded) else "unknown"
 
@@ -367,7 +387,9 @@ class Trace:
         if parent is None:
             ruined = marks & HOLDS_WEIGHT and not self._intact
             source: Source = "batch" if marks & HOLDS_BATCH else "weights" if ruined else "unknown"
-            nearby = bool((self.traits & SOFTMAX).any()) or self.graph.ends_in_softmax(self._ids[row])
+            nearby = bool((self.traits & SOFTMAX).any() or self.rows["max"][row] == 0) or self.graph.ends_in_softmax(
+                self._ids[row]
+            )
             root = self._begin(row, source, mask=nearby)
             root.softmaxed = root.mask
         else:
