@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
@@ -96,6 +96,12 @@ class Interned(Generic[T]):
         if index == len(self.values):
             self.values.append(value)
         return index
+
+    def ids(self, values: Sequence[T]) -> list[int]:
+        try:
+            return list(map(self._ids.__getitem__, values))
+        except KeyError:
+            return list(map(self.id, values))
 
     def __getitem__(self, index: int) -> T:
         return self.values[index]

@@ -215,3 +215,16 @@ def test_deleted_iterations_leave_the_database(dump, live):
         shutil.rmtree(dump.root / "rank_0/Net/0" / str(iteration))
     assert live.settle().checked.tensors == 60
     assert len(live.engine.store.cursors()) == 3 + 5
+
+
+@pytest.mark.parametrize("sample", ["mindspore/statistic_all_ms210", "msprobe/torch_two_ranks"])
+def test_statistics_that_are_put_off_unread_give_the_same(samples, monkeypatch, sample):
+    root = samples(sample.split("/")[0]) / sample.split("/")[1]
+    expected = findings(checked(root))
+    monkeypatch.setattr(backlog, "MAX_HELD", 20)
+    assert findings(checked(root)) == expected
+
+
+def test_an_iteration_with_an_unreadable_file_is_not_the_last_good_one(dump):
+    dump.train(3).path(2, "Cut-op9").touch()
+    assert checked(dump.root).last_good_iteration == 1

@@ -1,6 +1,7 @@
 """What users have stored must open in every later release."""
 
 import sqlite3
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def test_state_of_format_1_opens_whole(dump, tmp_path):
     st.sets(st.integers(0, 70)),
 )
 def test_history_returns_what_was_stored_whether_filed_or_not(steps, wanted):
-    with closing(Database()) as database:
+    with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder))) as database:
         store, expected = RunStore(database, "run", "/run"), []
         for number, (tensors, filed) in enumerate(steps):
             rows = table.blank(len(tensors))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dumpwatch.dumps import msprobe, statistic
 from dumpwatch.dumps.files import open_regular
 from dumpwatch.dumps.flat import FlatReader
 from dumpwatch.dumps.mindspore import IterationReader
@@ -99,6 +100,16 @@ def rank_of(parts: tuple[str, ...]) -> int | None:
         if fields and "rank" in fields:
             return int(fields["rank"])
     return None
+
+
+def glance(folder: str, place: Place, names: list[str]) -> tuple[int, int] | None:
+    """The first sequence and about how many records there are, where that is far cheaper than reading them."""
+    if place.timed:
+        return statistic.glance(folder) if names == [statistic.FILE] else None
+    try:
+        return (0, os.path.getsize(os.path.join(folder, msprobe.FILES[0])) // msprobe.BYTES_PER_TENSOR)
+    except OSError:
+        return None
 
 
 def announced(root: str, rank: int) -> list[tuple[str, ...]]:

@@ -20,6 +20,8 @@ from dumpwatch.table import Catalog, Rows
 FILES = ("dump.json", "debug.json")
 """Level `debug` writes the second in place of the first."""
 TENSORS = "dump_tensor_data"
+BYTES_PER_TENSOR = 320
+"""About how much of `dump.json` one tensor takes."""
 MAX_BYTES = 1 << 30
 
 

@@ -174,7 +174,7 @@ class _Flattener:
             values[np.abs(values) == _INFINITY] *= np.inf
             rows[name] = values
         rows["sequence"] = np.arange(len(rows))
-        rows["tensor"] = list(map(self._catalog.tensors.id, self._tensors))
+        rows["tensor"] = self._catalog.tensors.ids(self._tensors)
         rows["layout"] = self._columns["layout"]
         rows["flags"] = np.fromiter(map(bool, self._columns["requires_grad"]), bool) * table.REQUIRES_GRAD
         reported.interpret(rows, said_nan, self._catalog)

@@ -153,7 +153,7 @@ class Header:
         rows["layout"] = list(map(ids.__getitem__, layouts))
         op_types, nodes = map(str.strip, cells["op_type"]), map(str.strip, cells["node"])
         tensors = map(Tensor, repeat(graph), op_types, nodes, map(directions.__getitem__, cells["io"]), slots)
-        rows["tensor"] = list(map(catalog.tensors.id, tensors))
+        rows["tensor"] = catalog.tensors.ids(list(tensors))
         return rows, said_nan
 
     def _numbers(self, column: str, cells: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:

@@ -31,6 +31,10 @@ class Backlog:
     def __len__(self) -> int:
         return self._held + self._parked_records
 
+    @property
+    def full(self) -> bool:
+        return self._held > MAX_HELD
+
     def is_parked(self, folder: Folder) -> bool:
         return folder in self._parked
 
@@ -44,17 +48,25 @@ class Backlog:
             own += segments
             own.sort(key=lambda segment: segment.key)
             own.reverse()
-            self._enter(folder, own[-1])
+            self._enter(folder, own[-1].place.rank, own[-1].key)
 
     def relieve(self, folder: Folder) -> None:
         """Park a folder if too much is held. None of its records may be out for examination."""
-        if self._held > MAX_HELD and 0 < folder.queued < MAX_HELD // 2 and folder in self._segments:
+        if self.full and 0 < folder.queued < MAX_HELD // 2 and folder in self._segments:
             count = sum(len(segment.rows) for segment in self._segments.pop(folder))
             self._held -= count
-            self._parked_records += count
-            self._parked[folder] = count
-            folder.start_over()
-            folder.queued = count
+            self._park(folder, count)
+
+    def add_unread(self, folder: Folder, rank: int, key: Key, count: int) -> None:
+        """Park a folder that holds about `count` records."""
+        self._enter(folder, rank, key)
+        self._park(folder, count)
+
+    def _park(self, folder: Folder, count: int) -> None:
+        self._parked_records += count
+        self._parked[folder] = count
+        folder.start_over()
+        folder.queued = count
 
     def discard(self, folder: Folder) -> None:
         self._held -= sum(len(segment.rows) for segment in self._segments.pop(folder, ()))
@@ -76,8 +88,7 @@ class Backlog:
                 del self._heaps[self._turns.popleft()]
         return taken
 
-    def _enter(self, folder: Folder, first: Segment) -> None:
-        rank, key = first.place.rank, first.key
+    def _enter(self, folder: Folder, rank: int, key: Key) -> None:
         if rank not in self._heaps:
             self._heaps[rank] = []
             self._turns.append(rank)
@@ -103,7 +114,7 @@ class Backlog:
             segment = segment.part(0, limit)
         self._held -= len(segment.rows)
         if own:
-            self._enter(folder, own[-1])
+            self._enter(folder, own[-1].place.rank, own[-1].key)
         else:
             del self._segments[folder], self._keys[folder]
         return folder, segment

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dumpwatch.dumps import layouts
 from dumpwatch.dumps.jobs import Problem
 from dumpwatch.dumps.records import Place, Reader, Records
-from dumpwatch.engine.segments import Segment, cut
+from dumpwatch.engine.segments import Segment, cut, position
 from dumpwatch.errors import printable
 from dumpwatch.store.schema import Cursor, Flaw, Progress, Stamp, Summary
 from dumpwatch.table import Catalog
@@ -117,11 +117,21 @@ class Folder:
         """Make the next `read` return all that is not done. The caller discards what is queued."""
         self._reader, self._names, self.queued, self.waiting = None, [], 0, []
 
+    def glance(self, names: list[str]) -> tuple[tuple[int, int, int], int] | None:
+        """The key of the first segment and about how many records there are, if reading them can be put off."""
+        assert self.place
+        sequence, count = layouts.glance(self.path, self.place, names) or (0, 0)
+        if not count:
+            return None
+        if not self.place.timed:
+            self._follow_restarts(self.place, rewritten=False)
+        return (self.cursor.epoch or 0, position(self.place, sequence), self.place.iteration or 0), count
+
     def read(self, names: list[str], now: float, final: bool) -> list[Segment]:
         """The records of this listing that are new."""
         assert self.place
         cursor = self.cursor
-        if self._reader and not self.queued and not set(names).issuperset(self._names):
+        if self._reader and not self.queued and any(name[0] != "." for name in set(self._names).difference(names)):
             self.start_over()  # a name that was deleted may come back as another tensor
         anew = self._reader is None
         self._reader = self._reader or self.place.reader(self.path, self.place, self._catalog)

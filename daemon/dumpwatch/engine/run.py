@@ -199,7 +199,7 @@ class Engine:
             incidents=self._incidents,
             ranks=ranks,
             missing_ranks=tuple(sorted(self._awaited - self.ranks.keys())),
-            last_good_iteration=status.last_good_iteration(self.ranks, self._incidents),
+            last_good_iteration=status.last_good_iteration(self.ranks, self._incidents, scanner.flaws),
             unreadable=status.unreadable(scanner.flaws),
             unreadable_now=sum(map(len, scanner.flaws.values())),
             unreadable_total=progress.unreadable_total,

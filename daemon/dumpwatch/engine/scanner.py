@@ -261,7 +261,10 @@ class Scanner:
             self._branch(folder, names)
         segments = []
         if folder.place and self._is_ours(folder.place.rank) and len(folder.parts) >= len(self._within):
-            segments = folder.read(names, self._now, final)
+            if self._finished and self.backlog.full and not folder.known and (unread := folder.glance(names)):
+                self.backlog.add_unread(folder, folder.place.rank, *unread)
+            else:
+                segments = folder.read(names, self._now, final)
         if segments:
             rank, last = segments[-1].place.rank, (segments[-1].epoch, segments[-1].end)
             self.ends[rank] = max(self.ends.get(rank, last), last)

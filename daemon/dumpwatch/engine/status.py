@@ -2,12 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from dumpwatch.engine.rank import Rank
 from dumpwatch.errors import printable
 from dumpwatch.model import Checked, Incident, RankStatus, RunStatus, Trends, Unreadable, Verdict, WatchpointStatus
-from dumpwatch.store.schema import Flaw, WatchpointTotals
+from dumpwatch.store.schema import Flaw, Head, WatchpointTotals
 from dumpwatch.watchpoints import Checker, Watchpoint
 
 MAX_LISTED = 1000
@@ -84,16 +84,19 @@ def has_gaps(status: RunStatus) -> bool:
     return bool(not status.checked.tensors or status.unreadable_now or status.missing_ranks or status.problem or blind)
 
 
-def last_good_iteration(ranks: Mapping[int, Rank], incidents: Sequence[Incident]) -> int | None:
-    """The last that every rank has finished, or the one before the first open fault of the values."""
-    faults = [
-        each for each in incidents if each.state == "open" and each.pages and each.kind not in ("stall", "straggler")
-    ]
-    if faults and (rank := ranks.get(faults[0].rank)):
-        fault = faults[0]
-        steps = [head for head in rank.heads if head.execution == fault.execution]
-        good = list(itertools.takewhile(lambda head: head.iteration != fault.onset, steps))
-        return good[-1].iteration if good and len(good) < len(steps) else None
-    settled = [next((head for head in reversed(rank.heads) if head.settled), None) for rank in ranks.values()]
-    reached = [(head.execution, head.iteration) for head in settled if head]
-    return min(reached)[1] if reached and len(reached) == len(settled) else None
+def last_good_iteration(
+    ranks: Mapping[int, Rank], incidents: Sequence[Incident], flawed: Container[bytes]
+) -> int | None:
+    """The last that was wholly checked: before the first open fault of the values, or else on every rank."""
+
+    def last_good(heads: Sequence[Head]) -> Head | None:
+        return next((h for h in reversed(heads) if h.settled and not any(key in flawed for key in h.folders)), None)
+
+    for fault in incidents:
+        if fault.state == "open" and fault.pages and fault.kind not in ("stall", "straggler") and fault.rank in ranks:
+            steps = [head for head in ranks[fault.rank].heads if head.execution == fault.execution]
+            began = next((at for at, head in enumerate(steps) if head.iteration == fault.onset), 0)
+            good = last_good(steps[:began])
+            return good.iteration if good else None
+    reached = [(head.execution, head.iteration) for rank in ranks.values() if (head := last_good(rank.heads))]
+    return min(reached)[1] if reached and len(reached) == len(ranks) else None

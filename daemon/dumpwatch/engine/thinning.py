@@ -35,10 +35,8 @@ def thin(ranks: Iterable[Rank], incidents: Sequence[Incident], settings: History
         return budget - total
     reach = range(-settings.keep_around_incident, settings.keep_around_incident + 1)
     paging = [incident for incident in incidents if incident.pages]
-    around = {(each.execution, each.iteration + step) for each in paging for step in reach}
-    guarded = {
-        (each.rank, each.execution, each.iteration + step) for each in paging[-GUARDED_INCIDENTS:] for step in reach
-    }
+    around = {(each.execution, each.onset + step) for each in paging for step in reach}
+    guarded = {(each.rank, each.execution, each.onset + step) for each in paging[-GUARDED_INCIDENTS:] for step in reach}
 
     def worth(rank: Rank, head: Head) -> tuple[bool, bool, int, int]:
         recent = rank.totals.steps - head.ordinal <= settings.keep_last

@@ -116,6 +116,12 @@ class Daemon:
         self.url = listener.url
         crash = None
         with anyio.open_signal_receiver(*SIGNALS) as signals:
+            # A burst overflows the receiver's socket and would lose a SIGTERM, so the receiver only wakes us.
+            # Python's own handlers go by one flag per signal and lose none.
+            pending = set(held)
+            signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
+            for number in SIGNALS:
+                signal.signal(number, lambda number, _: pending.add(number))
             try:
                 async with anyio.create_task_group() as self._tasks:
                     self._align()
@@ -123,10 +129,10 @@ class Daemon:
                         self._tasks.start_soon(task)
                     self._tasks.start_soon(self._reload_on_request, listener)
                     self._tasks.start_soon(self._start, companion)
-                    for number in held:
-                        self._handle(number)
-                    async for number in signals:
-                        self._handle(number)
+                    while True:
+                        while pending:
+                            self._handle(pending.pop())
+                        await anext(signals)
             except Exception as error:
                 crash = error
                 log.critical("dumpwatch has crashed; please report this", exc_info=error)
@@ -224,7 +230,7 @@ class Daemon:
         log.info("%s: watching %s", run.name, printable(run.path))
         turn = self._turns.setdefault(key, threading.Lock())
         watch = Watch(run, self._config, self._database, self._options.state, turn, self._on_critical)
-        self._tasks.start_soon(watch.serve)
+        self._tasks.start_soon(watch.serve, self.ready)
         return watch
 
     def _on_critical(self, incident: Incident, fresh: bool) -> None:

@@ -64,7 +64,8 @@ class Watch:
         self._status = RunStatus(name=run.name, path=printable(run.path))
         self._events = Events(lambda: self._woken.set())
         self._woken = anyio.Event()
-        self._polling_since: float | None = None
+        self._polling_thread: int | None = None
+        """The CPU clock of the thread that is inside a poll."""
         self._hung = False
         self._hint: str | None = None
         self._hint_at = 0.0
@@ -99,23 +100,22 @@ class Watch:
             self._sampler.sample(time.monotonic())
             self._sampler.flush()
 
-    async def serve(self) -> None:
+    async def serve(self, ready: anyio.Event) -> None:
         with self.scope:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._events.serve)
                 tasks.start_soon(self._sample)
-                tasks.start_soon(self._notice_hangs)
+                tasks.start_soon(self._notice_hangs, ready)
                 await self._check()
 
     async def _check(self) -> None:
         limiter = anyio.CapacityLimiter(1)
         while True:
             self._woken = anyio.Event()
-            self._polling_since = time.monotonic()
             patience, folders, critical = await anyio.to_thread.run_sync(
                 self._poll, abandon_on_cancel=True, limiter=limiter
             )
-            self._polling_since, self._hung = None, False
+            self._polling_thread, self._hung = None, False
             self._events.follow(folders)
             for incident, fresh in critical:
                 self._on_critical(incident, fresh)
@@ -124,15 +124,22 @@ class Watch:
                 with anyio.move_on_after(patience - REST_SECONDS):
                     await self._woken.wait()
 
-    async def _notice_hangs(self) -> None:
+    async def _notice_hangs(self, ready: anyio.Event) -> None:
+        """A poll may be slow for good reasons. It hangs if its thread gets no work done at all."""
+        await ready.wait()
+        worked, since = 0.0, time.monotonic()
         while True:
             await anyio.sleep(HANG_SECONDS / 5)
-            if not self._hung and self._polling_since and time.monotonic() - self._polling_since > HANG_SECONDS:
+            before, worked = worked, time.clock_gettime(self._polling_thread) if self._polling_thread else 0.0
+            if not worked or worked != before:
+                since = time.monotonic()
+            elif not self._hung and time.monotonic() - since >= HANG_SECONDS:
                 self._hung = True
                 log.error("%s: %s", self.run.name, self.view().status.problem)
 
     def _poll(self) -> tuple[float, frozenset[str], list[tuple[Incident, bool]]]:
         """Returns how long the next poll may wait, the folders to watch, and critical incidents not yet reported."""
+        self._polling_thread = time.pthread_getcpuclockid(threading.get_ident())
         with self._turn:
             try:
                 engine, keeper = self._current()

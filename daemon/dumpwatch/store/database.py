@@ -37,6 +37,7 @@ class Database:
         """Open the state in `folder`, for this process alone. With no folder it vanishes on closing."""
         self.problem: str | None = None
         """Why the state is not being saved."""
+        self.temporary = folder is None
         self.errors = 0
         self.generation = 0
         self._file = folder and folder.absolute() / "state.sqlite3"

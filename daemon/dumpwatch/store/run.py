@@ -80,20 +80,23 @@ class RunStore:
 
     def history(self, tensors: Sequence[int], rank: int | None = None) -> tuple[Rows, Rows]:
         """The stored values of some tensors, by rank and then oldest first: an array of POINT, and their rows."""
-        found = [
-            record
-            for low, high in [(-(1 << 62), -1), *((b, b) for b in {tensor // BUCKET for tensor in tensors})]
-            for record in self._query(
-                """SELECT id, rank, execution, iteration, start, rows
-                   FROM steps CROSS JOIN history ON history.run = steps.run AND step = id
-                   WHERE steps.run = ?1 AND rank = coalesce(?2, rank) AND bucket BETWEEN ?3 AND ?4""",
-                *(rank, low, high),
-            )
-        ]
+        steps_of_rank = """FROM steps CROSS JOIN history ON history.run = steps.run AND step = id
+                           WHERE steps.run = ?1 AND rank = coalesce(?2, rank)"""
+        columns = "id, rank, execution, iteration, start"
+        found = []
+        for bucket in {tensor // BUCKET for tensor in tensors}:
+            found += self._query(f"SELECT {columns}, rows {steps_of_rank} AND bucket = ?3", rank, bucket)
+        chosen = np.zeros(max(tensors, default=0) + 2, bool)
+        chosen[list(tensors)] = True
+        # Steps that are not filed by tensor must be read whole, so they are taken one at a time.
+        for step in self._query(f"SELECT {columns} {steps_of_rank} AND bucket = -1", rank):
+            pieces = self._query("SELECT rows FROM history WHERE run = ? AND step = ? AND bucket < 0", step[0])
+            rows = np.frombuffer(b"".join(piece for (piece,) in pieces), ROW)
+            found.append((*step, table.pick(rows, chosen.take(rows["tensor"], mode="clip")).tobytes()))
         rows = np.frombuffer(b"".join([record[5] for record in found]), ROW)
         steps = np.array([record[:5] for record in found], np.int64).reshape(-1, 5)
         owners = np.arange(len(found)).repeat([len(record[5]) // ROW.itemsize for record in found])
-        wanted = np.isin(rows["tensor"], tensors)
+        wanted = chosen.take(rows["tensor"], mode="clip")
         rows, steps = table.pick(rows, wanted), steps[owners[wanted]]
         order = np.lexsort((rows["sequence"], steps[:, 3], steps[:, 4], steps[:, 2], steps[:, 1]))
         return np.ascontiguousarray(steps[order, :4]).view(POINT).ravel(), table.pick(rows, order)
@@ -153,14 +156,17 @@ class RunStore:
 
     def file_rows(self, head: Head, rows: Rows) -> None:
         """Replace all that is stored of a step."""
+        self._queue("DELETE FROM history WHERE run = ? AND step = ?", head.id)
         head.pieces = 0
+        if self._database.temporary:  # it will be read once at most, so sorting does not pay
+            self.append_rows(head, rows)
+            return
         buckets = rows["tensor"] // BUCKET
         order = buckets.argsort(kind="stable")
         buckets, data = buckets[order], table.pick(rows, order).tobytes()
         edges = [0, *((buckets[1:] != buckets[:-1]).nonzero()[0] + 1).tolist(), len(rows)] if len(rows) else []
         size = ROW.itemsize
         blobs = [(self._id, head.id, int(buckets[a]), data[a * size : b * size]) for a, b in pairwise(edges)]
-        self._queue("DELETE FROM history WHERE run = ? AND step = ?", head.id)
         self._queued.append(("INSERT INTO history VALUES (?, ?, ?, ?)", blobs))
 
     def drop_steps(self, steps: Iterable[int]) -> None:
@@ -202,7 +208,8 @@ class RunStore:
             return
         for name, values in (("tensors", self.catalog.tensors.values), ("layouts", self.catalog.layouts.values)):
             start, self._stored[name] = self._stored[name], len(values)
-            rows = [(self._id, number, msgpack.encode(value)) for number, value in enumerate(values[start:], start)]
+            new = () if self._database.temporary else values[start:]  # only a restart reads them
+            rows = [(self._id, number, msgpack.encode(value)) for number, value in enumerate(new, start)]
             self._queued.append((f"INSERT INTO {name} VALUES (?, ?, ?)", rows))
         self.touch()
         with self._database.session(self._generation):
