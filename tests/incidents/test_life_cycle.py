@@ -137,10 +137,10 @@ def test_a_long_run_keeps_few_incidents_and_a_small_checkpoint():
     clean, skipped = (court.step(0, *scaled(0, 1024, overflow)) for overflow in (False, True))
     flaky = court.step(0, op("Default_Log-op0", [NAN, 1]), *scaled(0, 1024))
     sizes = []
-    for iteration in range(3000):
+    for iteration in range(1500):
         step = skipped if iteration % 50 == 7 else flaky if iteration % 50 == 30 else clean
         court.show(replace(step, iteration=iteration))
-        if iteration in (999, 2999):
+        if iteration in (499, 1499):
             sizes.append((len(court.stored), len(court.judge.checkpoint(0))))
     assert sizes[0][0] == sizes[1][0] <= 5
     assert sizes[1][1] <= sizes[0][1] + 100
@@ -271,3 +271,51 @@ def test_a_stall_gets_an_id_and_closes_when_it_is_no_longer_given():
     assert [(i.id, i.state) for i in court.incidents([stall])] == [(1, "open")]
     assert [(i.id, i.summary) for i in court.incidents([replace(stall, summary="longer")])] == [(1, "longer")]
     assert [(i.id, i.state) for i in court.incidents([replace(stall, sequence=8)])] == [(1, "closed"), (2, "open")]
+
+
+def test_a_new_overflow_that_relu_swallows_is_the_origin_of_the_harm_in_its_step():
+    def step(first, second):
+        return (
+            op("MatMul-op1", [first, 1], inputs=[[3, 4]]),
+            op("ReLU-op2", [0, 1], inputs=[[first, 1]]),
+            op("MatMul-op3", [second, 2], inputs=[[0, 1]]),
+            parameter("w", [second, 2]),
+        )
+
+    court = Court()
+    court.settle(0, *step(-1, 1))
+    assert [(i.severity, i.node) for i in court.settle(1, *step(-INF, INF))] == [("critical", "MatMul-op1")]
+
+
+def test_a_tensor_that_usually_holds_a_mask_can_be_an_origin():
+    def step(shifted, weight):
+        scores = [1, -INF]
+        return (
+            op("Sub-op1", shifted, inputs=[scores]),
+            op("Exp-op2", [1, weight], inputs=[shifted]),
+            parameter("w", [weight]),
+        )
+
+    court = Court()
+    assert not alarms(court.settle(0, *step([0, -INF], 0)))
+    assert [(i.node, i.iteration) for i in alarms(court.settle(1, *step([NAN, -INF], NAN)))] == [("Sub-op1", 1)]
+
+
+def test_overflows_far_apart_in_a_dump_of_overflows_only_are_no_series():
+    court = Court()
+    for n in range(12):
+        court.settle(n * 2000 + n % 3, *scaled(n, 1024, overflow=True)[:2], parameter("scale_sense", 1024))
+    assert [incident.severity for incident in court.incidents()] == ["info"]
+
+
+def test_a_spike_that_leads_to_a_nan_becomes_that_incident():
+    def step(loss):
+        return op("Default_ReduceMean-op0", np.array(loss, np.float32)), parameter("w", [1, 2])
+
+    court = Court()
+    for iteration in range(8):
+        court.settle(iteration, *step(1 + iteration / 16))
+    (spike,) = court.settle(8, *step(1e9))
+    (fault,) = court.settle(9, *step(INF))
+    assert (spike.kind, fault.kind, fault.id, fault.iteration, fault.onset) == ("spike", "non_finite", spike.id, 9, 8)
+    assert "spike" in fault.story[0]

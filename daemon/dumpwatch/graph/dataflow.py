@@ -185,9 +185,12 @@ class Flow:
         """For an optimizer that is spelt out in small operators: the last value that all its formulas share."""
         behind = list(self._around(update, self.inputs, weight.shape))
         raw = [i for i in behind if self.derivative[i] or not any(j in behind for j in self.inputs[i])]
-        if not raw or self.nodes[raw[0]].shape is None:
+        if not raw:
             return None
         index = raw[0]
+        if self.nodes[index].shape is None:  # one of several results
+            taken = (value for user in (*behind, update) for value in self.nodes[user].arguments if value.node == index)
+            return next(taken, None)
         while len(users := {user for user in self.users[index] if user in behind}) == 1:
             (user,) = users
             keeps = operators.SCALES | operators.VIEW | operators.COLLECTIVE

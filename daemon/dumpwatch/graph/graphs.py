@@ -67,7 +67,7 @@ class Graphs:
         key = rows["tensor"].tobytes()
         known = self._inferences.get(key)
         if known is None or (again and not known.certain and known.tries < _TRIES):
-            fresh = Inference(rows, self.calls.catch_up())
+            fresh = msprobe.infer(rows, self.calls.catch_up())
             if known:
                 known.tries = fresh.tries = known.tries + 1
             if known is None or fresh.legible or not known.legible:
@@ -89,10 +89,11 @@ class Graph:
         self._folder = ""
         self._execution = -1
         self._version = 0
+        self._stale = True
+        """Something has been learnt that the answers do not yet rest on."""
         # MindSpore
         self._kernels: Kernels | None = None
-        self._stale = True
-        self._numbers: dict[int, int] = {}  # how often the graph files were looked for on account of each graph
+        self._looks: dict[int, int] = {}  # how often the graph files were looked for on account of each graph
         self._stamps: dict[int, tuple[str, int, int]] = {}
         # msprobe
         self._meanings = Meanings()
@@ -109,16 +110,17 @@ class Graph:
         if self._recorded is None:
             self._recorded = msprobe.is_record(first)
         if execution != self._execution:
-            self._execution, self._stale, self._numbers = execution, True, {}
+            self._execution, self._stale, self._looks = execution, True, {}
             self._known = np.zeros(0, bool)
             self._inference = None
         if self._recorded:
             if self._is_new(rows) and len({folder for folder, _ in self._pending}) < _TRIES:
                 self._pending.append((folder, rows))
+                self._stale = True
         elif folder != self._folder:
             # A graph's file is written before its tensors, but a copy or a slow share may bring it later.
             for graph in {first.graph, self._tensors[rows["tensor"][-1]].graph}:
-                looks = self._numbers[graph] = self._numbers.get(graph, 0) + 1
+                looks = self._looks[graph] = self._looks.get(graph, 0) + 1
                 if looks == 1 or (looks & (looks - 1) == 0 and not self._has_file(graph)):
                     self._stale = True
         self._folder = folder
@@ -148,7 +150,7 @@ class Graph:
         """Calls are numbered within a step, so a name may mean something else in an evaluation step."""
         old = self._inference
         self._meanings.cover(len(self._tensors))
-        leads = old is None or (inference.trains, inference.updates) >= (old.trains, old.updates)
+        leads = old is None or inference.completeness >= old.completeness
         chosen = slice(None) if leads else self._meanings.marks[inference.ids] == 0
         self._meanings.roles[inference.ids[chosen]] = inference.roles[chosen]
         self._meanings.marks[inference.ids[chosen]] = inference.marks[chosen]
@@ -157,7 +159,7 @@ class Graph:
         self._version += 1
 
     def _records(self) -> Meanings:
-        pending, self._pending = self._pending, []
+        pending, self._stale = (self._pending if self._stale else []), False
         for folder in dict.fromkeys(folder for folder, _ in pending):
             rows = join(piece for other, piece in pending if other == folder)
             if self._inference is None or len(rows) >= len(self._inference.ids):

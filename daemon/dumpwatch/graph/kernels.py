@@ -161,7 +161,9 @@ class Kernels(Meanings):
         for at in np.flatnonzero(reduces & calls.output[ids] & (rows["count"] == 1) & ~backward).tolist():
             tensor = self._tensors[ids[at]]
             real = "float" in calls.catalog.layouts[rows["layout"][at]].dtype
-            if real and tensor.slot == 0 and (at < start or tensor.graph not in losses):
+            # Independent operators run in any order, but a sum that comes late is more likely a gradient's norm.
+            in_time = at < start or (tensor.graph not in losses and "Sum" not in tensor.op_type)
+            if real and tensor.slot == 0 and in_time:
                 losses[tensor.graph] = int(ids[at])
         for graph, loss in losses.items():
             if (old := self._guessed_losses.get(graph, loss)) != loss:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from dumpwatch.graph.calls import Calls, signatures
 from dumpwatch.graph.roles import (
     BACKWARD,
     CHARTED,
+    DERIVATIVE,
     HOLDS_BATCH,
     HOLDS_WEIGHT,
     IS_LOSS,
@@ -61,15 +63,37 @@ def parameter_name(tensor: Tensor) -> str | None:
     return f"{module[1]}.{own}" if module[1] else own
 
 
+@dataclass
 class Inference:
-    """One step's structure. `roles` and `marks` line up with its rows."""
+    """One step's structure. `roles` and `marks` line up with its rows, whose tensors are `ids`."""
 
+    ids: NDArray[np.int32]
+    roles: NDArray[np.uint8]
+    marks: NDArray[np.uint16]
+    landmarks: Landmarks
+    legible: bool
+    """Its values were known, and few were NaN."""
+    certain: bool
+    """False if another step with the same calls may tell more."""
+    tries: int = 1
+
+    @property
+    def completeness(self) -> tuple[bool, bool]:
+        """Whether it has a backward pass, and an update."""
+        seen = int(np.bitwise_or.reduce(self.marks))
+        return bool(seen & DERIVATIVE), bool(seen & UPDATE)
+
+
+def infer(rows: Rows, calls: Calls) -> Inference:
+    step = _Step(rows, calls)
+    legible = bool(rows["layout"].all() and np.count_nonzero(rows["flags"] & NAN) * 20 <= len(rows))
+    return Inference(step.ids, step.roles, step.marks, step.landmarks, legible, legible and step.certain)
+
+
+class _Step:
     def __init__(self, rows: Rows, calls: Calls) -> None:
         self.ids = ids = rows["tensor"].copy()
-        self.legible = bool(rows["layout"].all() and np.count_nonzero(rows["flags"] & NAN) * 20 <= len(rows))
-        self.certain = self.legible
-        """False if another step with the same calls may tell more: values were alike, unknown or NaN."""
-        self.tries = 1
+        self.certain = True
         self._calls = calls
         self._tensors = tensors = [calls.catalog.tensors[i] for i in ids.tolist()]
         self._call, self._output, self._traits = calls.call[ids], calls.output[ids], calls.traits[ids]
@@ -88,6 +112,7 @@ class Inference:
         self.roles[forward & self._output & self._real] = Role.ACTIVATION
         self.roles[derivative] = Role.GRADIENT
         self.marks = np.where(forward, CHARTED, CHARTED | BACKWARD).astype(np.uint16)
+        self.marks[derivative] |= DERIVATIVE
 
         values = signatures(rows)
         producer = self._link(values)
@@ -96,9 +121,7 @@ class Inference:
         weights = self._find_weights(rows, unproduced & self._real, forward, after)
         self._mark_batch(values, unproduced & ~self._needs_grad & (self.marks & HOLDS_WEIGHT == 0))
         loss, scale = self._find_loss(rows, forward, derivative, producer)
-        self.trains, self.updates = bool(derivative.any()), bool((self.marks & UPDATE).any())
-        self.landmarks = Landmarks([self._weight(*rows, scaled=scale is not None) for rows in weights], loss, scale)
-        del self._tensors, self._call, self._output, self._traits, self._module, self._needs_grad, self._real
+        self.landmarks = Landmarks([self._weight(*each, scaled=scale is not None) for each in weights], loss, scale)
 
     def _link(self, values: NDArray[np.uint64]) -> NDArray[np.intp]:
         """For each input, the first output before it with the same values, or -1."""

@@ -53,6 +53,9 @@ IS_PARAMETER = 1024
 CHARTED = 2048
 """The marks rest on a graph file or on a whole recorded step, and not on the operator's type alone."""
 
+DERIVATIVE = 4096
+"""In one of msprobe's backward records. The names of other calls can mean something else in the next step."""
+
 # What feeds an operator's input, where that is not a tensor of the catalog.
 CONSTANT = -1
 UNDUMPED = -2

@@ -6,7 +6,10 @@ import stat
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
-_PACKAGE = re.compile(r"/mindspore/(nn|ops|train|common|mint)/|/torch/|/msprobe/|-packages/|/lib/python\d|^<")
+_FRAMEWORK = re.compile(
+    r"-packages/(mindspore|torch|torch_npu|msprobe)/|/mindspore/(nn|ops|train|common|mint)/|/torch/(nn|autograd|optim)/"
+    r"|/lib/python[\d.]+/(?!site-|dist-)|^<"
+)
 
 
 class Frame(NamedTuple):
@@ -20,8 +23,9 @@ class Frame(NamedTuple):
 
 
 def users_frame(innermost_first: Iterable[Frame]) -> Frame | None:
-    """The innermost frame that is not in an installed package."""
-    return next((frame for frame in innermost_first if not _PACKAGE.search(frame.path)), None)
+    """The innermost frame that is in no installed package, or else in one that is not the framework."""
+    frames = [frame for frame in innermost_first if not _FRAMEWORK.search(frame.path)]
+    return min(frames, key=lambda frame: "-packages/" in frame.path, default=None)
 
 
 def open_plain(path: str, max_bytes: int) -> BinaryIO:

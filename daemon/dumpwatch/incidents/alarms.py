@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.graph import Graph
-from dumpwatch.graph.roles import BACKWARD
+from dumpwatch.graph.roles import BACKWARD, UPDATE
 from dumpwatch.incidents.episodes import FORGET_STEPS, Episode, Memory, Origin
 from dumpwatch.incidents.explain import MAX_EVIDENCE
 from dumpwatch.incidents.ignore import Ignores
@@ -32,9 +32,8 @@ def watchpoint_hits(
         ]
         if not places:
             continue
-        crossed = hit.statistic + (f" = {hit.limit:g}" if hit.limit is not None else "")
-        value = f" with {hit.value:.6g}" if hit.value is not None else ""
-        summary = f"Watchpoint {name} hit at {hit.io} {hit.slot} of {hit.op_type}: {crossed}{value}."
+        where = hit.node if hit.op_type == "Parameter" else f"{hit.io} {hit.slot} of {hit.op_type}"
+        summary = f"Watchpoint {name} hit {where}: {hit.crossing}."
         incident = _incident("watchpoint", severities[name], summary, step, graph, places[0], own)
         _open(memory, replace(incident, watchpoint=name, hits=found.count), places[0], int(rows["tensor"][places[0]]))
 
@@ -58,7 +57,8 @@ def overflow_records(memory: Memory, step: Step, graph: Graph, ignores: Ignores)
         found.setdefault(ignored, (place, own.tolist()))
     for ignored, (place, own_rows) in found.items():
         tensor_id = int(rows["tensor"][place])
-        scaled = bool(graph.marks(rows)[place] & BACKWARD) and graph.is_scaled()
+        marks = graph.marks(rows)
+        scaled = bool(marks[place] & BACKWARD) and graph.is_scaled() and not (marks & UPDATE).any()
         if not scaled and _continues(memory, step, len(records), None, ignores, ignored):
             continue
         what = graph.calls.catalog.tensors[tensor_id].op_type

@@ -161,11 +161,15 @@ def _what(values: Statistics) -> str:
 
 def _described(trace: Trace, row: int, values: Statistics) -> str:
     tensor = trace.tensor(row)
-    slot = tensor.label or f"{tensor.io} {tensor.slot}"
+    slot = f"{tensor.io} {tensor.slot}" if tensor.label[-1:].isdigit() or not tensor.label else tensor.label
     place = tensor.node if tensor.op_type in _NO_OPERATORS else f"{slot} of {tensor.node}"
     counts = ((values.nan, "NaN"), (values.pos_inf, "+inf"), (values.neg_inf, "-inf"))
     counted = " and ".join(f"{count:,} {name}" for count, name in counts if count)
-    held = f"{counted} among {values.count:,} values" if counted and values.count else _what(values)
+    held = (
+        f"{counted} among {values.count:,} value{'s' * (values.count > 1)}"
+        if counted and values.count
+        else _what(values)
+    )
     return f"{place} ({values.dtype}, shape {list(values.shape)}) holds {held}"
 
 

@@ -69,7 +69,8 @@ class Outcome:
             return "overflow"
         deliberate = all(trace.traits[row] & (FILLS | CHECKS | SOFTMAX) for row in root.absorbers)
         taken = root.absorbers and not root.ends
-        if charted or (taken and (deliberate or self.loss_shown or self.weights_after or self.updated)):
+        outcome_shown = self.loss_shown or self.updated or (self.weights_after and trace.graph.files())
+        if charted or (taken and (deliberate or outcome_shown)):
             return "absorbed"
         return "unknown"
 

@@ -4,10 +4,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from dumpwatch.graph import Graph
-from dumpwatch.graph.roles import BACKWARD, HOLDS_WEIGHT, TRAINED, UPDATE
+from dumpwatch.graph.roles import BACKWARD, DERIVATIVE, HOLDS_WEIGHT, TRAINED, UPDATE
 from dumpwatch.incidents.episodes import Episode, Memory, Origin, Series
 from dumpwatch.incidents.explain import tell
-from dumpwatch.table import Step
+from dumpwatch.table import OVERFLOW_RECORD, Step
 
 PERSISTENT_STEPS = 6
 DESCENT_STEPS = 32
@@ -22,8 +22,7 @@ def overflow(
 ) -> None:
     """Count a step whose gradients overflowed. One that is not over changes no verdict."""
     series, weights = memory.series, _weights(step, graph)
-    if series and whole and weights != series.weights and weights and series.weights and scale == series.scale:
-        # The weights moved and the scale stood still, so the values never stopped an update.
+    if series and whole and _is_broken(memory, series, step, scale, weights):
         end(memory)
         series = None
     if series is None:
@@ -57,7 +56,7 @@ def train(memory: Memory, step: Step, graph: Graph) -> None:
     if memory.series and graph.recorded and marks & HOLDS_WEIGHT:
         memory.has_skipped = True
         memory.series = replace(memory.series, episode=_judged(memory, memory.series))
-    if not marks & BACKWARD:
+    if not marks & (DERIVATIVE if graph.recorded else BACKWARD):
         return
     memory.since_update += 1
     if marks & UPDATE:
@@ -80,6 +79,17 @@ def end(memory: Memory) -> None:
             episode.last_step, episode.incident.last_iteration, episode.incident.hits
         )
     memory.put(at, episode.closed())
+
+
+def _is_broken(memory: Memory, series: Series, step: Step, scale: float | None, weights: float) -> bool:
+    """Whether an update must have been applied since the series' last step."""
+    if weights and series.weights and weights != series.weights and scale == series.scale:
+        return True
+    if memory.iteration is None or step.iteration <= memory.iteration + 1:
+        return False
+    # A dump of overflows only has no trace of the good steps between them.
+    held = scale is not None and series.scale is not None and 1 < series.scale <= scale
+    return held or bool((step.rows["flags"] & OVERFLOW_RECORD).any())
 
 
 def _weights(step: Step, graph: Graph) -> float:

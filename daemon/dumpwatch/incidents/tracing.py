@@ -319,6 +319,7 @@ class Trace:
                 return
         source = self._source(row, start, shown or bool(inputs), feeders)
         mask = bool(traits & FILLS) or (not traits & MIXES and self.graph.ends_in_softmax(self._ids[start]))
+        mask |= bool(module and self.rows["max"][row] == 0)
         root = self._begin(row, source, row if self.group[row] == start else start, mask)
         root.inputs_shown = shown
         if source in ("batch", "weights"):  # other users of the same `Parameter` are not origins of their own
