@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import PurePath
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -58,7 +59,9 @@ def check(
     with contextlib.closing(Database()) as database:
 
         def drive(root: str, within: Parts = ()) -> Engine:
-            run = next((run for run in config.runs if run.path == root), named(Run(path=root)))
+            own = [run for run in config.runs if run.path == root]
+            globbed = [replace(run, path=root, name="") for run in config.runs if PurePath(root).match(run.path)]
+            run = named([*own, *globbed, Run(path=root)][0])
             engine = Engine(
                 run, config, database, finished=True, within=within, measure=measure, batch_seconds=batch_seconds
             )
@@ -76,7 +79,9 @@ def check(
             if len(near) == 1:
                 note, engine = f"nothing to check in {path} itself; checked the run in {near[0]}", drive(near[0])
             if _is_empty(engine.status):
-                note, problem = None, printable(whereabouts.explain_empty(path, near if len(near) > 1 else []))
+                note, problem = None, whereabouts.explain_empty(path, near if len(near) > 1 else [])
+        elif engine.only_loose_files:
+            problem = whereabouts.explain_loose(path, whereabouts.runs_near(path))
         status = replace(engine.status, problem=problem or engine.status.problem)
         view = RunView(status=status, root=engine.run.path, store=engine.store, graphs=engine.graphs)
         yield Report(view, engine.store.hits(), note and printable(note))

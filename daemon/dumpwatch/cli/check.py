@@ -55,7 +55,7 @@ def command(
             fields = ("name", "path", "checked", "unreadable", "watchpoints", "incidents", "missing_ranks")
             fields_ = {name: getattr(status, name) for name in (*fields, "last_good_iteration", "problem")}
             print_json({"version": 1, **fields_, "unreadable_count": status.unreadable_now, "hits": report.hits})
-        elif not status.problem:
+        elif status.checked.tensors or not status.problem:
             click.echo("\n".join(text.of_check(report)))
         if html:
             from dumpwatch.web import export

@@ -7,6 +7,7 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.dumps import mindspore, msprobe, tensors
@@ -60,7 +61,7 @@ class FlatReader:
             timed.rows["sequence"][order] = np.arange(self._position, self._position + count)
             self._position += count
         plain = [name for name in names if name.endswith(SUFFIXES) and not recognised[name] and name[0] != "."]
-        return combine([timed, self._plain.read(plain, final)])
+        return replace(combine([timed, self._plain.read(plain, final)]), generation=self._plain.generation)
 
 
 class _Version(NamedTuple):
@@ -73,6 +74,8 @@ class _PlainFiles:
 
     def __init__(self, folder: str, catalog: Catalog, watched: int) -> None:
         self.growing: tuple[str, ...] = ()
+        self.generation = 0
+        """Marks the version of TensorDump's first file, which every start of the job writes again."""
         self._watched = watched
         self._folder = os.path.join(folder, "")
         self._catalog = catalog
@@ -130,6 +133,8 @@ class _PlainFiles:
             )
             sequences.append(sequence)
             digests.append(hashlib.blake2b(b"%s/%d/%d" % (os.fsencode(name), *new[name]), digest_size=8).digest())
+            if match and not sequence:
+                self.generation = int.from_bytes(digests[-1][:7])
         rows = table.blank(len(names))
         rows["tensor"], rows["sequence"] = ids, sequences
         identities = np.frombuffer(b"".join(digests), np.uint64)

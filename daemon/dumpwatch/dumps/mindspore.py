@@ -7,6 +7,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch import table
@@ -69,12 +70,16 @@ class IterationReader:
             return files
 
         rows = combine([self._held, self._statistics.read(final)])
-        self._held = no_records()
+        held, self._held = self._held.identities, no_records()
         if self._file_keys and rows.files:
             rows = select(rows, ~np.isin(rows.identities, np.concatenate(self._file_keys)))
-        if self._files.has_tensors and not final:  # MindSpore writes the row just before the file, which says more
-            self._held = Records(rows.rows, rows.files, rows.identities)
-            rows = no_records(rows.problems)
+        if self._files.has_tensors and rows.files and not final:
+            # MindSpore writes the row just before the file, which says more. So a row waits for one more listing,
+            # and the last row for the next row.
+            sequences = rows.rows["sequence"]
+            waits = ~np.isin(rows.identities, held) | (sequences == sequences.max())
+            self._held = replace(select(rows, waits), problems={})
+            rows = replace(select(rows, ~waits), problems=rows.problems)
         if rows.files:
             self._row_keys.append(rows.identities)
         return combine([files, rows])

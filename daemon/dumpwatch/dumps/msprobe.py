@@ -34,6 +34,9 @@ class MsprobeReader:
         self._problem: Problem | None = None
         self._generation = 0
         self._returned = np.empty(0, np.uint64)
+        self._lasting = self._returned
+        """The records that every later version of the file holds too, unless the job starts again."""
+        self._rewritten = False
         self._waiting: tuple[msprobe_json.Dump, NDArray[np.uint64]] | None = None
         self._awaits_records = False
 
@@ -43,6 +46,7 @@ class MsprobeReader:
 
     def read(self, names: list[str], final: bool) -> Records:
         self._file = next((name for name in FILES if name in names), FILES[0])
+        self._rewritten = False
         try:
             self._load()
         except FileNotFoundError:
@@ -54,7 +58,7 @@ class MsprobeReader:
         if not fault and self._awaits_records and self._tensor_files():
             fault = Problem("incomplete", f"no record lists the files in {TENSORS}: the step has not ended")
         problems = {self._file: fault} if fault else {}
-        return Records(records.rows, records.files, records.identities, problems, self._generation)
+        return Records(records.rows, records.files, records.identities, problems, self._generation, self._rewritten)
 
     def _load(self) -> None:
         path = os.path.join(self._folder, self._file)
@@ -64,9 +68,12 @@ class MsprobeReader:
         self._problem = None
         self._awaits_records = dump.task == "tensor" and not len(dump.rows)
         identities = _identify(dump)
-        generation = _mark(dump.rows[: dump.returned], self._catalog) or self._generation
-        if self._generation not in (0, generation):
-            self._returned = self._returned[:0]
+        mark = _mark(dump.rows[: dump.returned], self._catalog)
+        generation = mark or self._generation
+        if self._generation not in (0, generation) or not np.isin(self._lasting, identities).all():
+            self._returned, self._rewritten = self._returned[:0], True
+            generation = mark
+        self._lasting = np.delete(identities, dump.gradients)
         self._generation = generation
         self._waiting = dump, identities
 

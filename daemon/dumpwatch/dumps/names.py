@@ -15,7 +15,7 @@ MAX_MAPPING_BYTES = 256 << 20
 
 # A node's name may hold dots, so only the fields to its right tell where it ends. 2.10 adds a dtype after the format.
 _TENSOR = re.compile(
-    r"([^.]+)\.(.*)\.(\d{1,18})\.(\d{1,18})\.(\d{0,18})\.(input|output)\.(\d{1,9})\.([^.]+)(?:\.[^.]+)?\.npy",
+    r"([^.]+)\.(.*)\.(\d{1,18})\.(\d{1,18})\.([0-8]?\d{0,18})\.(input|output)\.(\d{1,9})\.([^.]+)(?:\.[^.]+)?\.npy",
     re.DOTALL,
 )
 

@@ -23,8 +23,10 @@ class Records(Struct, frozen=True):
     generation: int = 0
     """For files that a restarted job rewrites in place: a mark of the content that stays while it only grows.
 
-    When it changes from one value other than 0 to another, the reader starts afresh and every record is new.
+    When it changes from one value other than 0 to another, the job has started again.
     """
+    rewritten: bool = False
+    """The reader saw for itself that such a file was begun again, although its mark may be the same."""
 
 
 class Reader(Protocol):

@@ -1,7 +1,7 @@
 """Measures a batch of segments, checks the watchpoints on it, and files the rows under their steps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.dumps.jobs import Answer, Ask, Job, Measured, Problem
-from dumpwatch.engine.folder import Folder, name_of
+from dumpwatch.engine.folder import Folder
 from dumpwatch.engine.rank import Rank
 from dumpwatch.engine.scanner import Scanner
 from dumpwatch.engine.segments import Segment, position
@@ -20,7 +20,7 @@ from dumpwatch.store import RunStore
 from dumpwatch.store.run import KEPT_HITS
 from dumpwatch.store.schema import Head, WatchpointTotals
 from dumpwatch.table import OVERFLOW_RECORD, Rows, StepHits
-from dumpwatch.watchpoints import Checker, Verdict
+from dumpwatch.watchpoints import Checker, Verdict, Watchpoint
 
 Measure = Callable[[Job], Measured]
 
@@ -39,12 +39,15 @@ class Examiner(Struct):
     store: RunStore
     scanner: Scanner
     graphs: Graphs
+    watchpoints: Sequence[Watchpoint]
     checker: Checker
     measure: Measure
     rank_of: Callable[[int], Rank]
     ignores: Callable[[Hit], bool]
 
     def examine(self, batch: list[tuple[Folder, Segment]]) -> None:
+        for watchpoint in self.watchpoints:
+            self.store.progress.watchpoints.setdefault(watchpoint.name, WatchpointTotals())
         pieces = [self._prepare(folder, segment) for folder, segment in batch]
         for piece, rows in zip(pieces, self._measure(pieces), strict=True):
             self._record(piece, rows)
@@ -98,7 +101,7 @@ class Examiner(Struct):
     def _is_finished(self, piece: _Piece) -> bool:
         """Whether the writer is done with the piece's last file."""
         folder, segment = piece.folder, piece.segment
-        trouble = folder.troubles.get(name_of(segment.files[-1])) if folder.troubles else None
+        trouble = folder.troubles.get(folder.name_of(segment.files[-1])) if folder.troubles else None
         since = trouble.since if trouble else float("inf")
         return self.scanner.has_moved_on(segment) or self.scanner.is_settled(since)
 
@@ -113,7 +116,7 @@ class Examiner(Struct):
         for index, problem in piece.problems.items():
             asks = {0: piece.asks[index]} if index in piece.asks else {}
             again = replace(segment.part(index, index + 1), asks=asks)
-            self.scanner.report(folder, name_of(segment.files[index]), problem, again)
+            self.scanner.report(folder, folder.name_of(segment.files[index]), problem, again)
         self.scanner.touch(folder)
         if not len(rows):
             return
@@ -129,7 +132,7 @@ class Examiner(Struct):
 
     def _count(self, verdict: Verdict, rank: Rank, head: Head) -> None:
         name = verdict.name
-        totals = self.store.progress.watchpoints.setdefault(name, WatchpointTotals())
+        totals = self.store.progress.watchpoints[name]
         totals.evaluated += verdict.evaluated
         for reason, count in verdict.not_evaluated.items():
             totals.reasons[reason] = totals.reasons.get(reason, 0) + count

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
+from msgspec.structs import replace
 
 from dumpwatch.dumps import layouts
 from dumpwatch.dumps.jobs import Problem
 from dumpwatch.dumps.records import Place, Reader, Records
+from dumpwatch.engine import cursors
 from dumpwatch.engine.segments import Segment, cut, position
 from dumpwatch.errors import printable
-from dumpwatch.store.schema import Cursor, Flaw, Progress, Stamp, Summary
+from dumpwatch.store.schema import Cursor, Flaw, Progress, Stamp
 from dumpwatch.table import Catalog
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ class Folder:
         """Records that were handed out and have not been reported on."""
         self.waiting: list[Segment] = []
         self.troubles: dict[bytes, Trouble] = {}
+        self.stale = False
+        """Whether files have vanished. They may come back, so a new reader takes over once nothing is queued."""
         self.changed = False
         """Whether the cursor needs storing."""
         self.seen = cursor.stamp
@@ -88,11 +91,12 @@ class Folder:
         self.reported: set[bytes] = set()
         """The files that the reader itself finds fault with."""
         self._done_at_ns = 0
-        self._last_sequence = -1
+        self._resumed = False
+        """Whether the reader may return records that an earlier one did."""
 
     @property
     def busy(self) -> bool:
-        return bool(self.queued or self.waiting or self.troubles or self.confirm_at is not None)
+        return bool(self.queued or self.waiting or self.troubles or self.stale or self.confirm_at is not None)
 
     def has_changed(self, now: float, exact: bool) -> bool:
         """Whether the folder needs listing; `exact` says that nobody is writing. Raises OSError."""
@@ -115,7 +119,10 @@ class Folder:
 
     def start_over(self) -> None:
         """Make the next `read` return all that is not done. The caller discards what is queued."""
-        self._reader, self._names, self.queued, self.waiting = None, [], 0, []
+        self._reader, self._names, self.queued, self.waiting, self.stale = None, [], 0, [], False
+
+    def name_of(self, file: str) -> bytes:
+        return os.fsencode(file.removeprefix(self.path).lstrip("/"))
 
     def glance(self, names: list[str]) -> tuple[tuple[int, int, int], int] | None:
         """The key of the first segment and about how many records there are, if reading them can be put off."""
@@ -127,31 +134,64 @@ class Folder:
             self._follow_restarts(self.place, rewritten=False)
         return (self.cursor.epoch or 0, position(self.place, sequence), self.place.iteration or 0), count
 
-    def read(self, names: list[str], now: float, final: bool) -> list[Segment]:
-        """The records of this listing that are new."""
-        assert self.place
-        cursor = self.cursor
-        if self._reader and not self.queued and any(name[0] != "." for name in set(self._names).difference(names)):
-            self.start_over()  # a name that was deleted may come back as another tensor
+    def read(self, names: list[str], now: float, final: bool, live: bool) -> list[Segment]:
+        """The records of this listing that are new. `live` says that they came while we watched."""
+        place, cursor = self.place, self.cursor
+        assert place
+        if any(name[0] != "." for name in set(self._names).difference(names)):
+            self.stale = True
+        if self.stale and not self.queued:
+            self.start_over()
         anew = self._reader is None
-        self._reader = self._reader or self.place.reader(self.path, self.place, self._catalog)
+        self._reader = self._reader or place.reader(self.path, place, self._catalog)
         records = self._reader.read(names, final)
         self._names = names
         growing = tuple(map(os.fsencode, self._reader.growing))
         if growing != cursor.growing:
             cursor.growing, self.changed = growing, True
         self._note_problems(records.problems, now)
-        had_records = bool(cursor.identities or cursor.summary)
-        wanted = ~self._done_among(records) if anew else np.ones(len(records.rows), bool)
-        emptied = had_records and not (cursor.identities or cursor.summary)
-        rewritten = bool(records.generation and cursor.generation and records.generation != cursor.generation)
-        if not self.place.timed and (len(wanted) or emptied):
-            self._follow_restarts(self.place, emptied or rewritten)
-            cursor.generation = records.generation or (0 if emptied else cursor.generation)
-            wanted |= rewritten
-        segments = cut(records, wanted, self.place, cursor.epoch or 0)
+        self._resumed = bool(cursor.identities or cursor.summary) if anew else self._resumed
+        rewritten = self._catch_up(place, records, anew)
+        if not place.timed and (records.files or rewritten):
+            self._follow_restarts(place, rewritten, live)
+            cursor.generation = records.generation or (0 if rewritten else cursor.generation)
+        wanted = np.ones(len(records.files), bool)
+        if self._resumed:
+            wanted = ~np.isin(records.identities, cursors.listed(cursor))
+        segments = []
+        if anew and (self.troubles or cursor.flaws):
+            troubled = {self.name_of(records.files[index]): index for index in wanted.nonzero()[0].tolist()}
+            for name in (self.troubles.keys() | cursor.flaws.keys()) - troubled.keys() - self.reported:
+                self.clear(name)
+            if place.iteration is None:  # here a tensor that comes again would begin an iteration
+                again = np.zeros_like(wanted)
+                again[[troubled[name] for name in cursor.flaws.keys() & troubled.keys()]] = True
+                segments = [replace(each, asks={}) for each in cut(records, again, place, cursor.epoch or 0)]
+                wanted &= ~again
+        segments += cut(records, wanted, place, cursor.epoch or 0)
         self.queued += sum(len(segment.rows) for segment in segments)
         return segments
+
+    def _catch_up(self, place: Place, records: Records, anew: bool) -> bool:
+        """Bring the cursor up to date with what the folder holds. True if a restarted job has rewritten it."""
+        cursor = self.cursor
+        other = bool(records.generation and cursor.generation and records.generation != cursor.generation)
+        if self.reported and not records.files:  # a file that is being rewritten shows nothing
+            return False
+        exact = True
+        if cursor.summary:
+            exact, self.changed = cursors.expand(cursor, records, place.timed), True
+        elif anew and cursor.identities:
+            present = np.isin(records.identities, cursors.listed(cursor))
+            exact = bool(present.any())
+            if place.iteration is None and not self.reported:  # such a folder never finishes, so its list is pruned
+                cursor.identities, self.changed = records.identities[present].tobytes(), True
+        if place.iteration is None:
+            return other
+        rewritten = other or records.rewritten or (bool(cursor.generation) and not exact)
+        if rewritten:
+            cursors.forget(cursor)
+        return rewritten
 
     def _note_problems(self, problems: dict[str, Problem], now: float) -> None:
         current = {os.fsencode(name): problem for name, problem in problems.items() if problem.kind != "gone"}
@@ -161,42 +201,22 @@ class Folder:
         for name, problem in current.items():
             self.note(name, problem, now)
 
-    def _follow_restarts(self, place: Place, rewritten: bool) -> None:
+    def _follow_restarts(self, place: Place, rewritten: bool, live: bool = False) -> None:
         """Where records have no timestamps, a new worker or a rewritten file shows that the job started again."""
-        cursor = self.cursor
+        cursor, worker = self.cursor, place.worker
         epochs = self._progress.epochs.setdefault(place.rank, {})
-        if place.worker not in epochs or (rewritten and cursor.epoch == epochs[place.worker]):
-            epochs[place.worker] = max(epochs.values(), default=-1) + 1
-        if rewritten:
-            cursor.identities, cursor.summary, cursor.size, self._last_sequence = b"", None, 0, -1
+        newest = max(epochs.values(), default=0)
+        if place.iteration is None:  # loose files belong to whichever job runs now
+            if rewritten:
+                newest = epochs[worker] = newest + 1
+            cursor.epoch = newest
+            return
+        if worker not in epochs or (rewritten and cursor.epoch == epochs[worker]):
+            epochs[worker] = newest + bool(epochs)
+        elif live and cursor.epoch is None:  # it still writes, so the later worker runs beside it
+            epochs[worker] = newest
         if rewritten or cursor.epoch is None:
-            cursor.epoch, self.changed = epochs[place.worker], True
-
-    def _done_among(self, records: Records) -> NDArray[np.bool_]:
-        """Find the records that an earlier reader returned and that were examined, and bring the cursor up to date."""
-        cursor = self.cursor
-        done = np.zeros(len(records.rows), bool)
-        if summary := cursor.summary:
-            done = records.rows["sequence"] <= summary.last_sequence
-            if cursor.flaws:
-                done &= np.array([name_of(file) not in cursor.flaws for file in records.files], bool)
-            if (done.sum(), records.identities[done].sum()) != (summary.count, summary.checksum):
-                if records.generation:  # the file begins as before but goes on differently: it was rewritten
-                    done[:] = False
-                for index in done.nonzero()[0]:
-                    if file := records.files[index]:
-                        done[index] = (stamp_of(file) or (0,))[-1] < summary.time_ns
-        if cursor.identities:
-            done |= np.isin(records.identities, np.frombuffer(cursor.identities, np.uint64))
-        # A file that is being rewritten shows only some of its records; the others are not forgotten.
-        if (summary or cursor.identities) and not self.reported:
-            cursor.summary, cursor.identities, self.changed = None, records.identities[done].tobytes(), True
-        self._last_sequence = int(records.rows["sequence"][done].max(initial=summary.last_sequence if summary else -1))
-        if cursor.flaws:
-            open_files = {name_of(records.files[index]) for index in (~done).nonzero()[0]}
-            for name in cursor.flaws.keys() - open_files - self.reported:
-                self.clear(name)
-        return done
+            cursor.epoch, self.changed = epochs[worker], True
 
     def finish(self, segment: Segment, execution: int, size: int, failed: Sequence[int]) -> None:
         """Mark a segment as examined, all but its `failed` rows."""
@@ -205,14 +225,13 @@ class Folder:
         if len(failed) == len(segment.rows):
             return
         good = np.delete(np.arange(len(segment.rows)), failed) if failed else slice(None)
-        cursor.identities += segment.identities[good].tobytes()
-        self._last_sequence = max(self._last_sequence, int(segment.rows["sequence"][good][-1]))
+        cursors.add(cursor, segment.identities[good], int(segment.rows["sequence"][good][-1]), segment.files.count(""))
         cursor.size += size
         if execution not in cursor.executions:
             cursor.executions += (execution,)
         self.changed, self._done_at_ns = True, time.time_ns()
         if self.troubles or cursor.flaws:
-            names = {name_of(file) for file in segment.files} - {name_of(segment.files[index]) for index in failed}
+            names = set(map(self.name_of, segment.files)) - {self.name_of(segment.files[index]) for index in failed}
             for name in names & (self.troubles.keys() | cursor.flaws.keys()):
                 self.clear(name)
 
@@ -245,13 +264,5 @@ class Folder:
         margin_ns = int(TICK_SECONDS * 1e9) // 2
         if 0 <= since_ns - self._done_at_ns < 2 * margin_ns:
             return False
-        cursor = self.cursor
-        if cursor.identities and self._reader and not cursor.summary:
-            identities = np.frombuffer(cursor.identities, np.uint64)
-            cursor.summary = Summary(len(identities), int(identities.sum()), self._last_sequence, since_ns - margin_ns)
-            cursor.identities, self.changed = b"", True
+        self.changed |= cursors.compact(self.cursor, since_ns - margin_ns)
         return True
-
-
-def name_of(file: str) -> bytes:
-    return os.fsencode(os.path.basename(file))

@@ -53,6 +53,11 @@ class Engine:
             number: Rank(number, run.path, store, totals, [head for _, head in store.heads(number)])
             for number, totals in store.ranks()
         }
+        self.behind = True
+        """Whether records are known to wait, or a scan is under way."""
+        # What the first scan finds was there before us: on first sight, on new ranks, or if our state is out of date.
+        progress = store.progress
+        self._inheriting = progress.inherited is None or progress.ranks != run.own_ranks or bool(database.problem)
         self._finished = finished
         self._measure = measure or self._measure_here
         self._batch, self._batch_seconds = MIN_BATCH * 4, batch_seconds
@@ -82,7 +87,14 @@ class Engine:
         self.scanner.settle_seconds = config.settle_seconds
         checker = Checker(config.watchpoints, self.store.catalog)
         self._examiner = Examiner(
-            self.store, self.scanner, self.graphs, checker, self._measure, self._rank, self._judge.ignores
+            self.store,
+            self.scanner,
+            self.graphs,
+            config.watchpoints,
+            checker,
+            self._measure,
+            self._rank,
+            self._judge.ignores,
         )
         self._summaries = status.WatchpointSummaries(checker)
         self._judge.reconfigure(config.detectors, config.ignores, config.watchpoints)
@@ -105,16 +117,22 @@ class Engine:
             self._scan_at = self._scan_began + (self._clock() - self._scan_began) * 8
         if not scanner.scanning:
             self._scanned_at = self._scanned_at if scanner.problem else time.time()
-            if self.store.progress.inherited is None:
-                self.store.progress.inherited = dict(scanner.ends)
+            if self._inheriting and not scanner.blocked:
+                progress, self._inheriting = self.store.progress, False
+                progress.inherited, progress.ranks = (progress.inherited or {}) | scanner.ends, self.run.own_ranks
                 self.store.touch()
             self._examine()
             self._advance(now)
         scanner.save(cool=scanned and not self._finished and not scanner.scanning)
         self.store.commit()
-        behind = scanner.scanning or len(scanner.backlog) > 0
-        self.status = self._sum_up(behind)
-        return behind or any(rank.due for rank in self.ranks.values())
+        self.behind = scanner.scanning or len(scanner.backlog) > 0
+        self.status = self._sum_up(self.behind)
+        return self.behind or any(rank.due for rank in self.ranks.values())
+
+    @property
+    def only_loose_files(self) -> bool:
+        """Whether nothing has come from any folder below the run's own."""
+        return all(head.folders == (b"",) for rank in self.ranks.values() for head in rank.heads)
 
     def is_fresh(self, incident: Incident) -> bool:
         """Whether it belongs to the job that runs now, and began in a file that came after the run was first seen.
@@ -122,7 +140,7 @@ class Engine:
         While there is a backlog, a later start of the job may still be waiting in it.
         """
         rank, inherited = self.ranks.get(incident.rank), self.store.progress.inherited
-        if not rank or inherited is None or incident.execution != rank.heads[-1].execution:
+        if not rank or inherited is None or self._inheriting or incident.execution != rank.heads[-1].execution:
             return False
         head = next((each for each in reversed(rank.heads) if each.iteration == incident.iteration), rank.heads[-1])
         place = layouts.locate(parts_of(head.folders[0]))

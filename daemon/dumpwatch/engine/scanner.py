@@ -46,6 +46,8 @@ class Scanner:
         """The unreadable files, by folder and name."""
         self.problem: str | None = None
         """Why the root cannot be read."""
+        self.blocked = False
+        """Whether the root may hold records all the same."""
         self.scans = 0
         """How many have ended."""
         self.ends: dict[int, tuple[int, int]] = {}
@@ -96,7 +98,8 @@ class Scanner:
 
     def pin(self, rank: int, first: Iterable[bytes], current: Iterable[bytes], iteration: int) -> None:
         """Keep hot the folders that a restart would reuse first, and those that follow the current ones."""
-        following = [re.sub(rb"(.*)(?<!\d)%d(?!\d)" % iteration, rb"\g<1>%d" % (iteration + 1), key) for key in current]
+        number = re.compile(rb"(.*(?:^|/|step_?))%d(?=/|$)" % iteration)
+        following = [number.sub(rb"\g<1>%d" % (iteration + 1), key, count=1) for key in current]
         self._pinned[rank] = {parts_of(key) for key in (*first, *current, *following)}
 
     def has_moved_on(self, segment: Segment) -> bool:
@@ -110,6 +113,7 @@ class Scanner:
         """A file could not be measured. `again` is what to queue for another try."""
         if problem.kind == "gone":
             folder.clear(name)
+            folder.stale = True
             log.info("%s was deleted before it was checked", printable(again.files[0]))
         elif folder.note(name, problem, self._now):
             since = folder.troubles[name].since
@@ -137,10 +141,10 @@ class Scanner:
                 cursor.stamp, folder.changed = stamp, False
                 if not self._finished:
                     self._store.put_cursor(folder.key, cursor)
-                if cursor.flaws:
-                    self.flaws[folder.key] = cursor.flaws
-                else:
-                    self.flaws.pop(folder.key, None)
+            if cursor.flaws:
+                self.flaws[folder.key] = cursor.flaws
+            else:
+                self.flaws.pop(folder.key, None)
             if self._finished and idle:
                 self.hot.pop(folder.parts, None)
         self._touched.clear()
@@ -207,17 +211,22 @@ class Scanner:
             return None
         if folder.cursor.flaws and not folder.queued and (parts in self._retry or folder.mended()):
             self._retry.discard(parts)
-            folder.start_over()
-            changed = True
+            folder.stale = True
         settled = self.is_settled(folder.seen_at)
-        if changed or (settled and not folder.final) or ITSELF in folder.troubles or folder.unlisted:
+        if (
+            changed
+            or (folder.stale and not folder.queued)
+            or (settled and not folder.final)
+            or ITSELF in folder.troubles
+            or folder.unlisted
+        ):
             self._list(folder, final=settled)
         if folder.waiting:
             folder.queued += sum(len(segment.rows) for segment in folder.waiting)
             self.backlog.add(folder, folder.waiting)
             folder.waiting = []
         for name in folder.reported:
-            if (trouble := folder.troubles.get(name)) and self.is_settled(trouble.since):
+            if (trouble := folder.troubles.get(name)) and self.is_settled(max(trouble.since, folder.seen_at)):
                 folder.give_up(name)
         self.backlog.relieve(folder)
         self.touch(folder)
@@ -244,9 +253,9 @@ class Scanner:
             self.backlog.add(folder, segments)
 
     def _read_again(self, folder: Folder) -> list[Segment]:
-        return self._read(folder, self.is_settled(folder.seen_at))
+        return self._read(folder, self.is_settled(folder.seen_at), again=True)
 
-    def _read(self, folder: Folder, final: bool) -> list[Segment]:
+    def _read(self, folder: Folder, final: bool, again: bool = False) -> list[Segment]:
         self.touch(folder)
         try:
             names = os.listdir(folder.path)
@@ -256,7 +265,7 @@ class Scanner:
         folder.clear(ITSELF)
         folder.unlisted, folder.final = False, final
         if not folder.parts:
-            self.problem = None
+            self.problem, self.blocked = None, False
         if layouts.leads_on(folder.parts):
             self._branch(folder, names)
         segments = []
@@ -264,7 +273,9 @@ class Scanner:
             if self._finished and self.backlog.full and not folder.known and (unread := folder.glance(names)):
                 self.backlog.add_unread(folder, folder.place.rank, *unread)
             else:
-                segments = folder.read(names, self._now, final)
+                segments = folder.read(
+                    names, self._now, final, live=self.scans > 0 and not self._finished and not again
+                )
         if segments:
             rank, last = segments[-1].place.rank, (segments[-1].epoch, segments[-1].end)
             self.ends[rank] = max(self.ends.get(rank, last), last)
@@ -296,7 +307,12 @@ class Scanner:
         folder.seen, folder.confirm_at = (), None
         if not folder.parts:
             self.problem = f"{printable(self.root)}: {why}{'; waiting for the job to create it' if missing else ''}"
+            self.blocked = not missing
             self._todo.clear()
+            for each in self.hot.values():
+                if each.queued:
+                    self.backlog.discard(each)
+                    each.seen = ()
         elif missing:
             self._forget(folder)
         elif folder.note(ITSELF, Problem("unreadable", f"cannot list it: {why}"), self._now):
@@ -312,11 +328,11 @@ class Scanner:
             parent.children.discard(folder.parts[-1])
         # A run or rank that was moved away or unmounted may come back, and must not be counted twice.
         anchor = folder.parts[:1] if self._is_trunk(folder.parts[:1]) else ()
-        if folder.known and os.path.isdir(os.path.join(self.root, *anchor)):
+        if folder.known and _holds_something(os.path.join(self.root, *anchor)):
             self._store.drop_cursors(folder.key)
             self._forgotten.add(folder.parts)
-            for key in [key for key in self.flaws if (key + b"/").startswith(folder.key + b"/")]:
-                del self.flaws[key]
+        for key in [key for key in self.flaws if (key + b"/").startswith(folder.key + b"/")]:
+            del self.flaws[key]
 
 
 _REMEDY = "dumps are often private to the job's user, so run dumpwatch as that user"
@@ -324,6 +340,14 @@ _REMEDY = "dumps are often private to the job's user, so run dumpwatch as that u
 
 def parts_of(key: bytes) -> Parts:
     return tuple(os.fsdecode(key).split("/")) if key else ()
+
+
+def _holds_something(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
 
 
 def _numbered(parts: Parts) -> bool:

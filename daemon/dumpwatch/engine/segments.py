@@ -1,5 +1,7 @@
 """Cuts a folder's records into stretches that each belong to a single step."""
 
+import os
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -58,11 +60,21 @@ def cut(records: Records, wanted: NDArray[np.bool_], place: Place, epoch: int) -
     if not len(chosen):
         return []
     order = chosen[records.rows["sequence"][chosen].argsort(kind="stable")]
+    sequences = records.rows["sequence"][order]
+    if (sequences[1:] == sequences[:-1]).any() and all(records.files):
+        order = order[np.lexsort(([_creation(records.files[index]) for index in order.tolist()], sequences))]
     rows = table.pick(records.rows, order)
     files = [records.files[index] for index in order.tolist()]
     whole = Segment(rows=rows, files=files, identities=records.identities[order], place=place, epoch=epoch)
     edges = _edges(rows["tensor"], rows["sequence"])
     return [whole.part(*span) for span in pairwise([0, *edges, len(rows)])] if edges else [whole]
+
+
+def _creation(file: str) -> int:
+    """Orders files whose timestamps are equal: by operator number, inputs first, and parameters last."""
+    name = os.path.basename(file)
+    number = re.search(r"-op(\d{1,9})\.", name)
+    return 2 * (int(number[1]) if number else 10**9) + (".output." in name)
 
 
 def _edges(tensors: NDArray[Any], sequences: NDArray[Any]) -> list[int]:

@@ -41,7 +41,9 @@ class WatchpointSummaries:
         self._unmatched: dict[str, tuple[int, str]] = {}
 
     def of(self, watchpoint: Watchpoint, totals: WatchpointTotals | None, tensors: int) -> WatchpointStatus:
-        totals = totals or WatchpointTotals()
+        if totals is None:
+            late = "was added after the latest tensor was checked" if tensors else None
+            return WatchpointStatus(name=watchpoint.name, problem=late)
         problem = None
         if totals.reasons and not totals.evaluated:
             problem = f"could be evaluated on no tensor: {max(totals.reasons, key=totals.reasons.__getitem__)}"

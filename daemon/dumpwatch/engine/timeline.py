@@ -65,8 +65,9 @@ class Timeline:
         if iteration is None and segment.place.timed:
             return before or after
         if iteration is None:
-            again = segment.asks is not None
-            return before if before and (again or not self._overlaps(before, segment)) else None
+            # Loose files beside a dump's own folders begin no iteration, and nor does a second try.
+            joins = before and (segment.asks is not None or before.folders != (folder,))
+            return before if before and (joins or not self._overlaps(before, segment)) else None
         if before and before.iteration == iteration and not self._follows(before, segment):
             return before
         if after and after.iteration == iteration and not self._overlaps(after, segment):

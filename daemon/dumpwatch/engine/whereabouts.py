@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from dumpwatch.dumps import layouts
 from dumpwatch.engine.folder import Parts
+from dumpwatch.errors import printable
 
 MAX_FOLDERS = 2000
 LEVELS_UP, LEVELS_DOWN = 6, 3
@@ -51,11 +52,20 @@ def runs_near(path: str) -> list[str]:
 def explain_empty(path: str, near: list[str]) -> str:
     """Why there is nothing to check, and what to do."""
     if near:
-        more = f" and {len(near) - 5} more" if len(near) > 5 else ""
-        return f"nothing to check in {path} itself; point dumpwatch at {' or '.join(near[:5])}{more}"
+        return printable(f"nothing to check in {path} itself; {_pointer(near)}")
     names = sorted(itertools.islice(_names(path), 6))
     holds = f"holds {', '.join(names[:5])}{', ...' if len(names) > 5 else ''}" if names else "is empty"
-    return f"nothing to check in {path}, which {holds}; expected tensors or statistics in {layouts.EXPECTED}"
+    return printable(f"nothing to check in {path}, which {holds}; expected tensors or statistics in {layouts.EXPECTED}")
+
+
+def explain_loose(path: str, near: list[str]) -> str | None:
+    """For a folder of which only its own files were checked: where there are more."""
+    below = [folder for folder in near if folder.startswith(os.path.join(path, ""))]
+    return printable(f"only the loose files in {path} were checked; {_pointer(below)}") if below else None
+
+
+def _pointer(runs: list[str]) -> str:
+    return f"point dumpwatch at {' or '.join(runs[:5])}{f' and {len(runs) - 5} more' if len(runs) > 5 else ''}"
 
 
 def _has_iterations(root: str, below: Parts = ()) -> bool:

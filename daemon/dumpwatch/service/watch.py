@@ -69,6 +69,7 @@ class Watch:
         self._hung = False
         self._hint: str | None = None
         self._hint_at = 0.0
+        self._hint_is_for_empty = True
         self._announcer = Announcer()
         self._reported: set[tuple[int, bool]] = set()
 
@@ -143,7 +144,7 @@ class Watch:
         with self._turn:
             try:
                 engine, keeper = self._current()
-                busy = engine.poll()
+                more = engine.poll()
                 keeper.tend(time.monotonic())
             except (StateLostError, OSError, sqlite3.OperationalError, MemoryError) as error:
                 # Nothing of the failed poll was stored, so a new engine neither skips nor recounts.
@@ -151,9 +152,9 @@ class Watch:
                 self._publish(replace(self._status, verdict="unchecked", problem=f"starting over after: {error}"))
                 return 1.0, frozenset(), []
         scanner = engine.scanner
-        self._publish(engine.status if busy else self._with_hint(engine))
+        self._publish(engine.status if engine.behind else self._with_hint(engine))
         critical = [
-            (each, not busy and engine.is_fresh(each))
+            (each, not engine.behind and engine.is_fresh(each))
             for each in engine.status.incidents
             if each.severity == "critical"
         ]
@@ -164,7 +165,7 @@ class Watch:
         active = time.monotonic() - max(scanner.found_at.values(), default=-ACTIVE_SECONDS) < ACTIVE_SECONDS
         blind = not self._events.working and (active or scanner.problem)
         patience = SOON_SECONDS if scanner.expecting else BLIND_SECONDS if blind else IDLE_SECONDS
-        return 0 if busy or keeper.busy else patience, folders, critical
+        return 0 if engine.behind or keeper.busy else REST_SECONDS if more else patience, folders, critical
 
     def _current(self) -> tuple[Engine, Keeper]:
         run, config, engine = self.run, self.config, self._engine
@@ -178,19 +179,24 @@ class Watch:
         return engine, self._keeper
 
     def _with_hint(self, engine: Engine) -> RunStatus:
-        """Say why a folder that exists has nothing to check."""
+        """Say why a folder that exists has nothing to check, or only loose files above a run."""
         status = engine.status
-        if status.problem or status.checked.tensors or status.unreadable_now or status.backlog:
+        if status.problem or not engine.only_loose_files:
             return status
-        if time.monotonic() >= self._hint_at:
-            self._hint_at = time.monotonic() + HINT_SECONDS
-            path = self.run.path
-            inside = whereabouts.enclosing(path)
+        empty = not (status.checked.tensors or status.unreadable_now or status.backlog)
+        if time.monotonic() >= self._hint_at or empty != self._hint_is_for_empty:
+            self._hint_at, self._hint_is_for_empty = time.monotonic() + HINT_SECONDS, empty
+            path, hot = self.run.path, engine.scanner.hot
+            inside = whereabouts.enclosing(path) if empty else None
             near = [inside[0]] if inside else whereabouts.runs_near(path)
-            hot = engine.scanner.hot
-            foreign = near or (len(hot) == 1 and hot[()].children)
-            self._hint = printable(whereabouts.explain_empty(path, near)) if foreign else "waiting for the first tensor"
-        return replace(status, problem=self._hint)
+            if not empty:
+                self._hint = whereabouts.explain_loose(path, near)
+            elif near or (len(hot) == 1 and hot[()].children):
+                self._hint = whereabouts.explain_empty(path, near)
+            else:
+                self._hint = "waiting for the first tensor"
+        verdict = status.verdict.replace("healthy", "unchecked") if self._hint else status.verdict
+        return replace(status, problem=self._hint, verdict=verdict)
 
     def _publish(self, status: RunStatus) -> None:
         self._status = status

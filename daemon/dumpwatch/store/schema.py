@@ -46,6 +46,8 @@ class Summary(Struct, frozen=True):
     last_sequence: int
     time_ns: int
     """Every file counted was whole before this, and any other was created after it."""
+    rows: int = 0
+    """How many of the records have no file of their own."""
 
 
 class Cursor(Struct, omit_defaults=True):
@@ -55,6 +57,8 @@ class Cursor(Struct, omit_defaults=True):
     """Set only while nothing in the folder is left to do."""
     growing: tuple[bytes, ...] = ()
     identities: bytes = b""
+    last_sequence: int = 0
+    rows: int = 0
     summary: Summary | None = None
     flaws: dict[bytes, Flaw] = {}
     """The unreadable files."""
@@ -118,3 +122,5 @@ class Progress(Struct):
     """By rank and worker: which start of the job writes there, for formats with no timestamps."""
     inherited: dict[int, tuple[int, int]] | None = None
     """By rank: the epoch and position of the last record that was there when the run was first seen."""
+    ranks: frozenset[int] | None = None
+    """The ranks that were watched then."""
