@@ -1,5 +1,6 @@
 """Drives the daemon's engine in this process, on real files, with a clock that the test advances."""
 
+import time
 from pathlib import Path
 
 from dumpwatch import batch, config
@@ -40,6 +41,12 @@ class Live:
         for seconds in (0.1, 0.1, 6, 6, 6):
             self.poll(seconds)
         return self.status
+
+    def cool(self):
+        """Let finished folders leave memory, which takes a moment of real time."""
+        self.settle()
+        time.sleep(0.06)
+        return self.settle()
 
 
 def checked(root, settings=None):

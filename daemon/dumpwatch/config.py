@@ -119,7 +119,7 @@ class Config(Struct, frozen=True, kw_only=True):
 def load(file: str | os.PathLike[str] | None = None, folders: Sequence[str] = ()) -> Config:
     """The configuration in `file`, with a run added for each of `folders`. Raises ConfigError."""
     if file is None:
-        return parse({}, Path.cwd(), folders)
+        return parse({}, Path(), folders)
     try:
         with open(file, encoding="utf-8-sig") as stream:
             text = stream.read(MAX_FILE_BYTES + 1)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from drive import checked
-from kit import COMMAND, Dump, check, dumpwatch
+from kit import COMMAND, Dump, check, dumpwatch, npy
 
 
 def one_line(done, status):
@@ -58,6 +58,17 @@ def test_a_path_too_high_or_too_low_finds_the_run(dump, way):
     (dump.root / "rank_0/graphs").mkdir()
     status = checked(os.path.normpath(dump.root / way))
     assert (status.path, status.incidents[0].node, status.incidents[0].iteration) == (str(dump.root), "Exp-op2", 1)
+
+
+def test_a_loose_file_above_a_run_does_not_make_it_healthy(dump):
+    (dump.train(2, bad_from=1).root.parent / "labels.npy").write_bytes(npy([1]))
+    done = dumpwatch("check", dump.root.parent)
+    assert (done.returncode, f"point dumpwatch at {dump.root}" in done.stderr) == (3, True)
+
+
+def test_a_glob_lends_its_settings(dump):
+    settings = {"run": [{"path": f"{dump.root.parent}/d*", "expected_ranks": 2}]}
+    assert checked(dump.train(1).root, settings).missing_ranks == (1,)
 
 
 def test_a_folder_of_several_runs_lists_them(tmp_path):

@@ -1,7 +1,6 @@
 import os
 import random
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -11,20 +10,6 @@ from dumpwatch.engine import backlog, scanner
 from kit import Dump, npy
 
 NAN = [1.0, float("nan")]
-
-
-@pytest.fixture
-def live(dump, tmp_path):
-    live = Live(dump.root, tmp_path / "state")
-    yield live
-    live.close()
-
-
-def cool(live):
-    """Let finished folders leave memory, which takes a moment of real time."""
-    live.settle()
-    time.sleep(0.06)
-    live.settle()
 
 
 def test_a_missing_folder_is_waited_for_and_never_healthy(dump, live):
@@ -53,7 +38,7 @@ def test_a_file_that_stays_short_is_unreadable_until_it_becomes_whole(dump, live
         dump.step(iteration)
     live.poll()
     assert [file.path for file in live.poll(1.1).unreadable] == [str(path.relative_to(dump.root))]
-    cool(live)
+    live.cool()
     if restart:
         live.restart()
     assert (live.settle().verdict, live.status.unreadable_total) == ("unchecked", 1)
@@ -89,7 +74,7 @@ def test_real_float16_is_whole_at_a_sign(dump, live, sign):
 def test_a_restarted_job_is_a_new_execution_in_the_same_folders(dump, live):
     for iteration in range(12):
         dump.step(iteration, iteration >= 10)
-    cool(live)
+    live.cool()
     dump.time += 30_000_000
     for iteration in range(7):
         dump.step(iteration)
@@ -119,7 +104,7 @@ def test_a_late_file_in_a_finished_folder_is_found_and_nothing_is_recounted(dump
     late = dump.path(2, "Log-op0")
     for iteration in range(2, 12):
         dump.step(iteration)
-    cool(live)
+    live.cool()
     assert ("rank_0", "Net", "0", "2") not in live.engine.scanner.hot
     late.write_bytes(npy(NAN))
     assert findings(live.settle()) == findings(checked(dump.root))
@@ -148,7 +133,7 @@ def test_the_order_of_copying_does_not_change_the_findings(dump, live, tmp_path,
 def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path):
     for iteration in range(10):
         dump.step(iteration)
-    cool(live)
+    live.cool()
     for moved in (dump.root, dump.root / "rank_0"):
         moved.rename(tmp_path / "away")
         live.settle()
@@ -159,7 +144,7 @@ def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path
 def test_a_folder_that_is_deleted_and_made_anew_is_read_again(dump, live):
     for iteration in range(8):
         dump.step(iteration)
-    cool(live)
+    live.cool()
     shutil.rmtree(dump.root)
     for iteration in range(8):
         dump.step(iteration, iteration >= 6)
@@ -200,9 +185,9 @@ def test_a_backlog_too_large_to_hold_is_read_in_order_all_the_same(dump, live, m
 def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
     for iteration in range(300):
         dump.write(iteration, "Add-op1", [1.0])
-    cool(live)
+    live.cool()
     live.restart()
-    cool(live)
+    live.cool()
     assert len(live.engine.scanner.hot) <= 6 + scanner.RECENT
     assert live.status.checked.tensors == 300
 
@@ -210,7 +195,7 @@ def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
 def test_deleted_iterations_leave_the_database(dump, live):
     for iteration in range(20):
         dump.step(iteration)
-    cool(live)
+    live.cool()
     for iteration in range(15):
         shutil.rmtree(dump.root / "rank_0/Net/0" / str(iteration))
     assert live.settle().checked.tensors == 60
@@ -228,3 +213,54 @@ def test_statistics_that_are_put_off_unread_give_the_same(samples, monkeypatch, 
 def test_an_iteration_with_an_unreadable_file_is_not_the_last_good_one(dump):
     dump.train(3).path(2, "Cut-op9").touch()
     assert checked(dump.root).last_good_iteration == 1
+
+
+@pytest.mark.parametrize("moved", [".", "rank_0"])
+def test_a_backlog_survives_its_folder_being_moved_away(dump, live, tmp_path, moved):
+    dump.train(100, bad_from=90)
+    while not live.status.checked.tensors:
+        live.engine.poll()
+    assert live.status.backlog
+    (dump.root / moved).rename(tmp_path / "away")
+    live.poll()
+    (tmp_path / "away").rename(dump.root / moved)
+    assert (live.settle().verdict, live.status.checked.tensors) == ("critical", 300)
+
+
+def test_bad_files_that_are_deleted_are_forgotten(dump, live):
+    dump.train(2).train(2, rank=1).path(1, "Junk-op8", rank=1).write_bytes(b"junk" * 99)
+    live.settle()
+    (short := dump.path(1, "Add-op9")).touch()
+    assert (live.poll().backlog, live.status.unreadable_now) == (1, 1)
+    short.unlink()
+    shutil.rmtree(dump.root / "rank_1")
+    assert (live.settle().backlog, live.status.verdict) == (0, "healthy")
+
+
+@pytest.mark.parametrize(
+    "stamp", [lambda i, op: 0, lambda i, op: 5 + op, lambda i, op: 17 * 10**17 + (i * 20 + op) * 10**7]
+)
+def test_timestamps_that_people_make_up(dump, stamp):
+    for iteration in range(70):
+        folder = dump.root / f"rank_0/Net/0/{iteration}"
+        folder.mkdir(parents=True)
+        for op in range(20):
+            name = f"Add.Add-op{op}.0.0.{stamp(iteration, op)}.output.0.DefaultFormat.npy"
+            (folder / name).write_bytes(npy(NAN if (iteration, op) >= (68, 7) else [1.0]))
+    status = checked(dump.root)
+    assert (status.checked.iterations, [(i.node, i.iteration) for i in status.incidents]) == (70, [("Add-op7", 68)])
+
+
+def test_faults_that_were_there_before_are_not_fresh(dump, live, tmp_path):
+    """Neither behind a root that could not be read at first, nor on a rank that was added to the configuration."""
+    old = Dump(tmp_path / "old").train(3, bad_from=1, rank=1)
+    dump.root.symlink_to(dump.root.name)
+    live.poll()
+    dump.root.unlink()
+    old.root.rename(dump.root)
+    assert not live.engine.is_fresh(live.settle().incidents[0])
+    for ranks in ("0", "0-1"):
+        other = Live(dump.root, tmp_path / "other", {"run": [{"path": ".", "ranks": ranks}]})
+        fresh = [other.engine.is_fresh(incident) for incident in other.settle().incidents]
+        other.close()
+    assert fresh == [False]

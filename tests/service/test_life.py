@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kit import Daemon, Dump, dumpwatch, until
+from dumpwatch.service import globs
+from kit import Daemon, Dump, dumpwatch, npy, until
 
 LARGE = '[[watchpoint]]\nname = "large"\ncondition = "too_large"\nmax_gt = 100\n'
 
@@ -102,10 +103,36 @@ def test_a_glob_picks_up_new_jobs(tmp_path):
         daemon.checked(3, "a/dump")
 
 
+def test_a_glob_that_matches_nothing_is_not_healthy(tmp_path):
+    with Daemon(tmp_path / "state", tmp_path / "jbos/*") as daemon:
+        daemon.logged("jbos/. matches no folder")
+        assert daemon.metric("dumpwatch_run_readable") == 0
+
+
+def test_of_too_many_folders_a_glob_keeps_the_job_that_still_writes(tmp_path):
+    dump = Dump(tmp_path / "long").train(1)
+    for number in range(globs.MAX_MATCHES):
+        (tmp_path / str(number)).mkdir()
+    os.utime(dump.root, (0, 0))
+    os.utime(dump.root / "rank_0/Net/0", (2**31, 2**31))
+    assert str(dump.root) in globs.match([f"{tmp_path}/*"])[f"{tmp_path}/*"]
+
+
+def test_a_reload_does_not_need_the_working_folder(dump, tmp_path):
+    (tmp_path / "work").mkdir()
+    with Daemon(tmp_path / "state", "../dump", cwd=tmp_path / "work") as daemon:
+        (tmp_path / "work").rmdir()
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.logged("reloaded the")
+        daemon.checked(len(dump.step(0)))
+
+
 def test_a_path_too_high_says_where_the_run_is(tmp_path):
     Dump(tmp_path / "jobs/a").train(1)
     with Daemon(tmp_path / "state", tmp_path / "jobs") as daemon:
         daemon.logged(f"point dumpwatch at {tmp_path}/jobs/a")
+        (tmp_path / "jobs/labels.npy").write_bytes(npy([1]))
+        daemon.logged("only the loose files")
         assert daemon.metric("dumpwatch_run_healthy") == 0
 
 
@@ -142,6 +169,19 @@ def test_an_action_fires_once_and_only_for_the_job_that_runs_now(dump, tmp_path)
         daemon.checked(38)
         assert (daemon.metric("dumpwatch_actions_total"), len(daemon.incidents())) == (0, 3)
     assert [json.loads(line)["node"] for line in heard.read_text().splitlines()] == ["$(reboot);-op1"]
+
+
+def test_an_action_that_is_added_later_leaves_old_incidents_alone(dump, tmp_path):
+    state = tmp_path / "state"
+    with Daemon(state, dump.root) as daemon:
+        daemon.logged("waiting for the job")
+        dump.train(2, bad_from=1)
+        until(lambda: daemon.metric("dumpwatch_snapshots_total", trigger="incident"))
+    with Daemon(state, dump.root, *action(tmp_path, "pass")) as daemon:
+        for iteration in (2, 3):
+            dump.step(iteration, bad=True)
+            daemon.checked(3 * iteration + 3)
+        assert daemon.metric("dumpwatch_actions_total") == 0
 
 
 @pytest.mark.parametrize(

@@ -106,12 +106,13 @@ class Backlog:
             self.add(folder, self._read_again(folder))
         if folder is None:
             return None
-        heapq.heappop(heap)
         own = self._segments[folder]
         segment = own.pop()
         if len(segment.rows) > limit and segment.asks is None:
             own.append(segment.part(limit, None))
-            segment = segment.part(0, limit)
+            self._held -= limit
+            return folder, segment.part(0, limit)  # the rest keeps its place in the queue
+        heapq.heappop(heap)
         self._held -= len(segment.rows)
         if own:
             self._enter(folder, own[-1].place.rank, own[-1].key)

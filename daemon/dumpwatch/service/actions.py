@@ -22,12 +22,17 @@ class Actions:
         self.attempts = self.errors = 0
         self._database = database
 
-    async def fire(self, action: Action, incident: Incident) -> None:
-        """At most once per incident: the attempt is stored first, since stopping a job twice may hit the next one."""
+    async def fire(self, action: Action | None, incident: Incident) -> None:
+        """At most once per incident: the attempt is stored first, since stopping a job twice may hit the next one.
+
+        It is stored with no action too, so that one that is configured later leaves old incidents alone.
+        """
         try:
             if not await anyio.to_thread.run_sync(self._database.claim, f"action {incident.id}"):
                 return
         except StateLostError:
+            return
+        if action is None:
             return
         self.attempts += 1
         log.warning("%s: incident %d: running %s", incident.run, incident.id, action.command[0])

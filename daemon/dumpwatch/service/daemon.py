@@ -13,6 +13,7 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskGroup
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dumpwatch import __version__, config, metrics
 from dumpwatch.config import Config, Run
@@ -55,6 +56,11 @@ def serve(options: Options, held: list[int], companion: Companion | None = None)
     `held` are the signals that came before this call. Raises DumpwatchError if the daemon cannot start.
     """
     systemd.set_up_logging()
+    # The working folder may be gone by the time of a reload.
+    files = {name: os.path.abspath(file) for name in ("config_file", "web_config") if (file := getattr(options, name))}
+    options = replace(
+        options, folders=[*map(os.path.abspath, options.folders)], state=options.state.absolute(), **files
+    )
     settings, exposure = _load(options)
     _refuse_files([run.path for run in settings.runs])
     with contextlib.closing(Database(options.state)) as database, bind(options.address) as listening:
@@ -102,7 +108,10 @@ class Daemon:
 
     def overview(self) -> Overview:
         return Overview(
-            runs=tuple(watch.view() for watch in self._watches.values()),
+            runs=(
+                *(watch.view() for watch in self._watches.values()),
+                *globs.unmatched(self._config.runs, self._matches),
+            ),
             ready=self.ready.is_set(),
             recorder=self.recorder.status,
             reload_problem=self._reload_problem,
@@ -211,6 +220,7 @@ class Daemon:
             if patterns := [run.path for run in self._config.runs if run.is_glob]:
                 matches = await anyio.to_thread.run_sync(globs.match, patterns, abandon_on_cancel=True, limiter=limiter)
                 if matches != self._matches:
+                    globs.announce(self._matches, matches)
                     self._matches = matches
                     self._align()
             await anyio.sleep(GLOB_SECONDS)
@@ -235,5 +245,5 @@ class Daemon:
 
     def _on_critical(self, incident: Incident, fresh: bool) -> None:
         self.recorder.request("incident", incident)
-        if fresh and self._config.action:
+        if fresh:
             self._tasks.start_soon(self._actions.fire, self._config.action, incident)

@@ -2,31 +2,61 @@
 
 import contextlib
 import glob
+import heapq
+import itertools
+import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from dumpwatch.config import Run
+from dumpwatch.engine.overview import RunView
 from dumpwatch.errors import printable
+from dumpwatch.model import RunStatus
+
+log = logging.getLogger(__name__)
 
 MAX_MATCHES = 100
-"""Of more folders than this, the newest are watched."""
+"""Of more folders than this, those that were written last are watched."""
+
+Matches = Mapping[str, list[str]]
 
 
 def match(patterns: Iterable[str]) -> dict[str, list[str]]:
     """The folders that each pattern matches now."""
     matches = {}
     for pattern in patterns:
-        found = []
-        for path in glob.iglob(os.path.join(pattern, "")):
-            with contextlib.suppress(OSError):
-                found.append((os.stat(path).st_mtime_ns, os.path.normpath(path)))
-        matches[pattern] = sorted(path for _, path in sorted(found)[-MAX_MATCHES:])
+        found = [os.path.normpath(path) for path in glob.iglob(os.path.join(pattern, ""))]
+        matches[pattern] = sorted(heapq.nlargest(MAX_MATCHES, found, key=_written) if found[MAX_MATCHES:] else found)
     return matches
 
 
-def resolve(configured: Sequence[Run], matches: Mapping[str, list[str]]) -> list[Run]:
+def _written(folder: str) -> float:
+    """A new iteration changes the run's own folder, or else its graph's."""
+    times = [0.0]
+    for path in (folder, *itertools.islice(glob.iglob(os.path.join(glob.escape(folder), "rank_*/*/[0-9]*")), 3)):
+        with contextlib.suppress(OSError):
+            times.append(os.path.getmtime(path))
+    return max(times)
+
+
+def announce(before: Matches, matches: Matches) -> None:
+    for pattern, found in matches.items():
+        if not found and before.get(pattern, True):
+            log.warning("%s matches no folder yet", printable(pattern))
+        elif len(found) == MAX_MATCHES > len(before.get(pattern, ())):
+            log.warning("%s: only the %d folders that were written last are watched", printable(pattern), MAX_MATCHES)
+
+
+def unmatched(configured: Sequence[Run], matches: Matches) -> Iterator[RunView]:
+    """A glob with no match stands in for its runs, so that a slip in it does not look like peace."""
+    for path in {run.path for run in configured if matches.get(run.path) == []}:
+        shown = printable(path)
+        yield RunView(status=RunStatus(name=shown, path=shown, problem=f"{shown} matches no folder yet"), root=path)
+
+
+def resolve(configured: Sequence[Run], matches: Matches) -> list[Run]:
     """The runs to watch. A folder that has a `[[run]]` of its own keeps it."""
     runs = {run.name: run for run in configured if not run.is_glob}
     paths = {run.path for run in runs.values()}

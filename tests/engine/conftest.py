@@ -1,0 +1,10 @@
+import pytest
+
+from drive import Live
+
+
+@pytest.fixture
+def live(dump, tmp_path):
+    live = Live(dump.root, tmp_path / "state")
+    yield live
+    live.close()
