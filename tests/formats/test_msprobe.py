@@ -145,7 +145,7 @@ def test_a_restart_into_the_same_folder_is_a_new_generation(folder):
 def test_a_restart_that_begins_identically_still_has_its_other_values_checked(folder):
     read(folder, {"Torch.a.0.forward": call(), "Torch.b.0.forward": call()})
     records = read(folder, {"Torch.a.0.forward": call(), "Torch.b.0.forward": call(probed(nan, nan))})
-    assert (records.rows["flags"] & NAN).tolist() == [NAN]
+    assert (records.rewritten, (records.rows["flags"] & NAN).tolist()) == (True, [0, 0, 0, NAN])
 
 
 def test_a_tensor_file_is_measured_and_one_never_written_leaves_the_statistics(folder):
