@@ -5,6 +5,7 @@ import os
 import click
 
 from dumpwatch import shipped
+from dumpwatch.amounts import count
 from dumpwatch.cli.output import plain
 
 EXAMPLES = {
@@ -34,7 +35,6 @@ def example(name: str) -> None:
 def check(file: str) -> None:
     """Validate FILE without starting the daemon."""
     from dumpwatch import config
-    from dumpwatch.cli.report import count
     from dumpwatch.errors import printable
 
     settings = config.load(file)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dumpwatch.amounts import count, size
 from dumpwatch.cli.output import plain
 from dumpwatch.model import SEVERITIES, Hit, Incident, Observation, RunStatus
 
@@ -19,18 +20,6 @@ COLOURS = {"critical": "red", "warning": "yellow", "unchecked": "yellow", "healt
 
 def badge(word: str) -> str:
     return click.style(word.upper(), fg=COLOURS[word], bold=True)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def size(amount: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if amount < 999.5:
-            return f"{amount:.3g} {unit}"
-        amount /= 1000
-    return f"{amount:,.1f} TB"
 
 
 def of_check(report: Report) -> Iterator[str]:

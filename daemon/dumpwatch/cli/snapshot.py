@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dumpwatch import amounts
 from dumpwatch.cli.output import json_option, plain, print_json
 from dumpwatch.errors import printable
 
@@ -58,12 +59,11 @@ def _of_others(others: Sequence[Stored]) -> Iterator[str]:
 
 
 def _of_snapshot(story: Story) -> Iterator[str]:
-    from dumpwatch.cli import report
 
     manifest = story.manifest
     assert manifest
     yield f"Snapshot {plain(story.path)}"
-    extent = f"{report.count(len(manifest.files), 'record')} ({report.size(manifest.bytes)})"
+    extent = f"{amounts.count(len(manifest.files), 'record')} ({amounts.size(manifest.bytes)})"
     yield plain(f"  trigger {manifest.trigger}, on {manifest.host} at {_when(manifest.time)}, {extent}")
     gaps = [f"{what}: {number:,}" for what, number in manifest.left_out.items()]
     gaps += [f"{each.module}.{each.name} failed: {each.error}" for each in manifest.failed[:LISTED]]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dumpwatch import amounts
 from dumpwatch.cli.client import Client, client_options
 from dumpwatch.cli.output import json_option, plain, print_json
 
@@ -57,7 +58,7 @@ def progress(status: RunStatus, now: float) -> Iterator[str]:
     from dumpwatch.cli import report
 
     yield f"Run {plain(status.name)} in {plain(status.path)}"
-    waiting = f"; {report.count(status.backlog, 'record')} waiting" if status.backlog else ""
+    waiting = f"; {amounts.count(status.backlog, 'record')} waiting" if status.backlog else ""
     yield f"  checked {report.extent(status)}{waiting}"
     ranks = sorted(status.ranks, key=lambda each: (each.execution, each.iteration))
     groups = [list(group) for _, group in groupby(ranks, key=lambda each: (each.execution, each.iteration))]
@@ -67,7 +68,7 @@ def progress(status: RunStatus, now: float) -> Iterator[str]:
         loss = "" if first.trends.loss is None else f", loss {first.trends.loss:.4g}"
         yield f"  {_ranks([each.rank for each in group])}: iteration {first.iteration}{start}{loss}, {age} ago"
     if ahead := sum(map(len, groups[SHOWN:])):
-        yield f"  {report.count(ahead, 'more rank')}, up to iteration {ranks[-1].iteration}"
+        yield f"  {amounts.count(ahead, 'more rank')}, up to iteration {ranks[-1].iteration}"
     if status.problem:
         yield f"  {plain(status.problem)}"
     yield from report.of_gaps(status)
@@ -82,9 +83,13 @@ def verdict(status: RunStatus) -> str:
     if opened:
         worst = min(opened, key=lambda each: each.severity != "critical")
         began = f"began at {plain(worst.node)}, iteration {worst.iteration}, rank {worst.rank}."
-        sentences = [f"{report.count(len(opened), 'open incident')}.", "It" if len(opened) == 1 else "The worst", began]
+        sentences = [
+            f"{amounts.count(len(opened), 'open incident')}.",
+            "It" if len(opened) == 1 else "The worst",
+            began,
+        ]
     if closed := len(paging) - len(opened):
-        sentences.append(f"{report.count(closed, 'earlier incident')} closed.")
+        sentences.append(f"{amounts.count(closed, 'earlier incident')} closed.")
     good = "none" if status.last_good_iteration is None else status.last_good_iteration
     return f"{report.badge(status.verdict)}: {' '.join(sentences)} Last good iteration: {good}."
 

@@ -172,7 +172,7 @@ class Scanner:
             self._sweep_at = self._now + SWEEP_SECONDS
             due.update(self._sweep())
         # The stack is emptied from its end: parents come before their children, and old iterations before new.
-        self._todo = sorted(due, key=_natural, reverse=True)
+        self._todo = sorted(due, key=_by_number, reverse=True)
 
     def _sweep(self) -> Iterable[Parts]:
         cursors = self._store.cursors(self._swept, SWEEP_FOLDERS)
@@ -293,7 +293,7 @@ class Scanner:
         before, folder.children = folder.children, set(names)
         below = [(*folder.parts, name) for name in before ^ folder.children if not name.endswith((".npy", ".pt"))]
         below = [parts for parts in below if layouts.locate(parts) or layouts.leads_on(parts)]
-        below.sort(key=_natural, reverse=True)
+        below.sort(key=_by_number, reverse=True)
         if 1 < len(below) < 1000 and any((place := layouts.locate(parts)) and place.worker for parts in below):
             # Process ids wrap round, so only the time tells which start of the job came first.
             below.sort(key=lambda parts: stamp_of(os.path.join(self.root, *parts))[2:3], reverse=True)
@@ -355,5 +355,5 @@ def _numbered(parts: Parts) -> bool:
     return place is not None and place.iteration is not None
 
 
-def _natural(parts: Parts) -> list[tuple[int, str]]:
+def _by_number(parts: Parts) -> list[tuple[int, str]]:
     return [(len(part), part) for part in parts]

@@ -62,7 +62,7 @@ def cut(records: Records, wanted: NDArray[np.bool_], place: Place, epoch: int) -
     order = chosen[records.rows["sequence"][chosen].argsort(kind="stable")]
     sequences = records.rows["sequence"][order]
     if (sequences[1:] == sequences[:-1]).any() and all(records.files):
-        order = order[np.lexsort(([_creation(records.files[index]) for index in order.tolist()], sequences))]
+        order = order[np.lexsort((np.array([_creation(records.files[index]) for index in order.tolist()]), sequences))]
     rows = table.pick(records.rows, order)
     files = [records.files[index] for index in order.tolist()]
     whole = Segment(rows=rows, files=files, identities=records.identities[order], place=place, epoch=epoch)

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from dumpwatch import __version__
+from dumpwatch import __version__, amounts
 from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.errors import plain
 from dumpwatch.model import Incident, RunStatus
@@ -37,7 +37,7 @@ _ENVIRONMENT = jinja2.Environment(
 )
 _ENVIRONMENT.globals.update(wording=wording, version=__version__, assets=assets)
 _ENVIRONMENT.filters.update(
-    count=wording.count, number=wording.number, size=wording.size, moment=wording.moment, ranges=wording.ranges
+    count=amounts.count, number=wording.number, size=amounts.size, moment=wording.moment, ranges=wording.ranges
 )
 
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from dumpwatch.amounts import count
 from dumpwatch.engine.status import has_gaps
 from dumpwatch.model import SEVERITIES, Incident, Kind, RunStatus, Verdict
 from dumpwatch.web.spread import State
@@ -95,22 +96,10 @@ def _gaps(status: RunStatus) -> str:
     return status.problem or " ".join(f"{what}: {amount:,}." for what, amount in amounts.items() if amount)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def number(value: float | None) -> str:
     if value is None:
         return "\N{EN DASH}"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.4g}"
-
-
-def size(amount: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if amount < 999.5:
-            return f"{amount:.3g} {unit}"
-        amount /= 1000
-    return f"{amount:,.1f} TB"
 
 
 def moment(when: float) -> str:
