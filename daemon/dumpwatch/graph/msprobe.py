@@ -185,7 +185,8 @@ class _Step:
         weights: list[tuple[int, int | None, int | None, int | None]] = []
         for at in sorted(found):
             if at in names or at in updates or values[at] not in seen:
-                weights.append((at, gradients.get(names.get(at, "")), *updates.get(at, (None, None))))
+                applied, update = updates.get(at, (None, None))
+                weights.append((at, gradients.get(names.get(at, "")), applied, update))
             else:
                 self.certain = False
             seen.add(values[at])

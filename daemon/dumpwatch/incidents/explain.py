@@ -148,7 +148,7 @@ def _inputs(trace: Trace, call: list[int]) -> list[int]:
     if own:
         return own
     places = [np.flatnonzero(trace.ids == feeder) for feeder in trace.graph.feeders(int(trace.ids[call[0]])) or ()]
-    rows = [int(found[max(found.searchsorted(call[0]) - 1, 0)]) for found in places if len(found)]
+    rows = [int(found[max(int(found.searchsorted(call[0])) - 1, 0)]) for found in places if len(found)]
     return [row for row in rows if trace.output[row] and not trace.marks[row] & HOLDS_WEIGHT]
 
 
@@ -216,7 +216,7 @@ def _stored_name(trace: Trace, root: Root, mark: int) -> str:
     spoilt = np.flatnonzero((trace.rows["flags"] & NON_FINITE != 0) & (trace.marks & mark != 0))
     fed = set(trace.graph.feeders(int(trace.ids[root.named])) or ())
     rows: list[int] = spoilt[:1000].tolist()
-    for row in sorted(rows, key=lambda row: trace.ids[row] not in fed):
+    for row in [row for row in rows if trace.ids[row] in fed] or rows:
         if trace.marks[row] & IS_PARAMETER:
             return f" ({trace.tensor(row).node})"
         if trace.graph.recorded and (name := msprobe.parameter_name(trace.tensor(row))):

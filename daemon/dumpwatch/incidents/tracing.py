@@ -169,9 +169,11 @@ class Trace:
                 inputs = self._masks_for(start)
         self._by_call[int(self.graph.calls.call[self._ids[start]])] = [*inputs, *results]
         absorbs = not results and (self._has_output[start] or traits & (OVERWRITES | CHECKS | SOFTMAX | FILLS))
+        # A softmax that is written out turns its mask into zeros at the exp.
+        weighs = bool(traits & SOFTMAX or (absorbs and operators.plain(self.tensor(start).op_type) == "exp"))
         for row in inputs:
             root = self.root_of[row]
-            root.softmaxed |= bool(traits & SOFTMAX) and self._flags[row] == NEG_INF
+            root.softmaxed |= weighs and self._flags[row] == NEG_INF
             root.checked |= bool(traits & CHECKS)
             if absorbs or (not results and self._marks[row] & LEFTOVER):
                 root.absorbers.append(row)
