@@ -33,7 +33,7 @@ class Backlog:
 
     @property
     def full(self) -> bool:
-        return self._held > MAX_HELD
+        return bool(self._parked) or self._held > MAX_HELD
 
     def is_parked(self, folder: Folder) -> bool:
         return folder in self._parked
@@ -52,7 +52,7 @@ class Backlog:
 
     def relieve(self, folder: Folder) -> None:
         """Park a folder if too much is held. None of its records may be out for examination."""
-        if self.full and 0 < folder.queued < MAX_HELD // 2 and folder in self._segments:
+        if self._held > MAX_HELD and 0 < folder.queued < MAX_HELD // 2 and folder in self._segments:
             count = sum(len(segment.rows) for segment in self._segments.pop(folder))
             self._held -= count
             self._park(folder, count)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import median
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from dumpwatch.model import Incident, Severity
 from dumpwatch.throughput.tracks import Track
 
@@ -64,18 +66,9 @@ def incident(stops: Sequence[Stop]) -> Incident:
         story.append(f"{len(stops) - len(story)} more ranks have stopped.")
     if track.learnt:
         story.append(f"Rank {track.rank} had advanced about every {track.usual_gap:.3g} s, or more often.")
-    return Incident(
-        kind="stall",
-        severity=severity,
-        rank=track.rank,
-        iteration=track.iteration,
-        last_iteration=track.iteration,
-        execution=track.execution,
-        sequence=track.sequence,
-        node=stage.title if stage else f"rank {track.rank}",
-        op_type=stage.op_type if stage else "",
+    return replace(
+        track.incident("stall", severity, stage, story[0]),
         source=job.where if job else None,
-        summary=story[0],
         story=tuple(story),
         ranks=tuple(sorted(stop.track.rank for stop in stops)),
     )

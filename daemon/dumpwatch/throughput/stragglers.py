@@ -72,17 +72,8 @@ def _incident(track: Track, text: str) -> Incident:
     slow = pipeline.bottleneck if pipeline else None
     stage = next(op for op in pipeline.ops if op.op_id == slow.op_id) if pipeline and slow else None
     summary = f"Rank {track.rank} {text}" + (f" Its slow stage is {stage.title}." if stage else "")
-    return Incident(
-        kind="straggler",
-        severity="warning",
-        rank=track.rank,
-        iteration=track.iteration,
-        last_iteration=track.iteration,
-        execution=track.execution,
-        sequence=track.sequence,
-        node=stage.title if stage else f"rank {track.rank}",
-        op_type=stage.op_type if stage else "",
-        summary=summary,
+    return replace(
+        track.incident("straggler", "warning", stage, summary),
         story=(summary, pipeline.evidence, pipeline.remedy or "") if pipeline and stage else (summary,),
         ranks=(track.rank,),
     )

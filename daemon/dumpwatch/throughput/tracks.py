@@ -3,7 +3,8 @@
 from collections import deque
 from statistics import median_low
 
-from dumpwatch.throughput.status import Job, RankPipeline
+from dumpwatch.model import Incident, Kind, Severity
+from dumpwatch.throughput.status import Job, Operator, RankPipeline
 
 MIN_GAPS = 2
 MAX_MARKS = 300
@@ -124,3 +125,18 @@ class Track:
         if renumbered:
             self.marks.clear()
         self.marks.append((now, self.position))
+
+    def incident(self, kind: Kind, severity: Severity, stage: Operator | None, summary: str) -> Incident:
+        """A finding at the place where this rank stands."""
+        return Incident(
+            kind=kind,
+            severity=severity,
+            rank=self.rank,
+            iteration=self.iteration,
+            last_iteration=self.iteration,
+            execution=self.execution,
+            sequence=self.sequence,
+            node=stage.title if stage else f"rank {self.rank}",
+            op_type=stage.op_type if stage else "",
+            summary=summary,
+        )
