@@ -55,7 +55,16 @@ def test_warm_up_stays_quiet_until_it_is_over():
 
 
 def test_the_end_of_a_schedule_stays_quiet():
-    assert Stage().step(5).step(30, gain=HALF, gain_rate=1e-6).found == []
+    stage = Stage().step(5)
+    for step in range(20, -1, -1):
+        stage.step(gain=HALF, gain_rate=step * 1e-6)
+    assert stage.step(10, gain=HALF, gain_rate=0).found == []
+    assert Stage().step(5).step(30, gain=ONES, gain_rate=1e-4).found == []
+
+
+def test_a_rate_that_is_cut_too_low_for_half_precision_is_dated_from_the_cut():
+    stage = Stage().step(5).step(gain=HALF).step(7, gain=HALF, gain_rate=5e-5)
+    assert stage.found == [("stuck_weight", "gain", 6, "open")]
 
 
 def test_float32_that_has_converged_stays_quiet():

@@ -22,7 +22,7 @@ from dumpwatch.model import Incident, Kind, Trends
 from dumpwatch.settings import Section
 from dumpwatch.table import Catalog, Step
 
-VERSION = 1
+VERSION = 2
 
 DETECTORS: dict[Kind, type[Detector[Any, Any]]] = {
     "spike": Spike,

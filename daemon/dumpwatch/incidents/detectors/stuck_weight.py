@@ -15,6 +15,8 @@ VISIBLE = 1e-6
 """An update that float32 would show in a weight of 1. Smaller ones are lost in any run that has converged."""
 DENSE = 0.05
 LOST_UPDATES = 3
+LOW_RATE = 0.1
+"""As a share of the highest so far."""
 
 
 class StuckWeightLimits(Switch, frozen=True, kw_only=True):
@@ -24,7 +26,7 @@ class StuckWeightLimits(Switch, frozen=True, kw_only=True):
 class Memory(State):
     streaks: Streaks = field(default_factory=Streaks)
     weights: Ledger = field(default_factory=Ledger)
-    """Four statistics of the last value, whether there was one, the highest rate, and the updates lost in a row."""
+    """Four statistics of the last value, whether there was one, the highest and last rate, and the updates lost."""
     pace: float = 0.0
     """The most that a weight's extreme has moved in one step."""
     previous: int = 0
@@ -38,8 +40,8 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
         if not len(frame.values) or frame.ruined:
             return
         ids = frame.parts.weights
-        lines = state.weights.lines(ids, 7)
-        last, (known, highest_rate, lost) = lines[:4], lines[4:]
+        lines = state.weights.lines(ids, 8)
+        last, (known, highest_rate, last_rate, lost) = lines[:4], lines[4:]
         now, shown = frame.weight_statistics, frame.magnitudes[frame.values] >= 0
         compared = shown & (known > 0)
         same = compared & (now == last).all(axis=0)
@@ -58,9 +60,12 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
         if wrong.any():
             wrong &= _should_move(frame, rates, highest_rate, pace, moved.any()) & (not frame.overflowed)
             # Warm-up may yet reach a rate that moves it. Where the dump hides the rate, the other weights betray it.
-            lost += wrong & ~np.where(rates == rates, rates > highest_rate, pace > state.pace)
+            rising = np.where(rates == rates, rates > highest_rate, pace > state.pace)
+            fading = (rates < last_rate) & (rates <= LOW_RATE * highest_rate)
+            lost += wrong & ~rising & ~fading
         lost[moved] = 0
         np.fmax(highest_rate, rates, out=highest_rate)
+        np.copyto(last_rate, rates, where=rates == rates)
         state.pace = max(state.pace, pace)
 
         # Steps that only accumulate gradients count towards the patience, but begin no streak.
@@ -85,8 +90,8 @@ def _should_move(frame: Frame, rates: Floats, highest_rate: Floats, pace: float,
     share = gradients / np.fmax.reduce(gradients)
     half, updated = frame.index.half[values["layout"]], frame.updates >= 0
 
-    # A rate of 0 freezes a weight, and so does the end of a schedule.
-    asked = (share >= NOISE) & ~(rates <= 0.1 * highest_rate)
+    # A rate of 0 freezes a weight. In float32 so does the end of a schedule; half precision stops long before that.
+    asked = (share >= NOISE) & ~(rates <= np.where(half, 0, LOW_RATE * highest_rate))
     applied = others_moved | (updated & (half | (rates > 0)))
     # Without a rate, an update that ran and changed nothing in float32 had a rate of 0.
     expected = np.where(rates == rates, rates * gradients, np.where(updated, 0, pace * share))
