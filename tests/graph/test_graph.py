@@ -199,3 +199,10 @@ def test_a_source_line_comes_from_stack_json_if_that_can_be_read(tmp_path, text,
     folder = record(tmp_path, 0, {"Torch.log.0.forward": forward([tensor(-1, 2)], tensor(NAN, 1))})
     (folder / "stack.json").write_text(text, encoding="utf-8")
     assert [incident.source for incident in checked(tmp_path).incidents] == [source]
+
+
+def test_minus_infinity_in_the_batch_of_a_product_is_no_mask(tmp_path):
+    write_graph(tmp_path)
+    court, _ = learnt(tmp_path, inputs=False)
+    found = court.settle(1, op(MATMUL, [INF, -INF]), parameter("fc_weight", [NAN, 1]), parameter("x", [-INF, 1]))
+    assert gist(found) == [("non_finite", "critical", 0, 1, MATMUL, "batch")]

@@ -319,3 +319,96 @@ def test_a_spike_that_leads_to_a_nan_becomes_that_incident():
     (fault,) = court.settle(9, *step(INF))
     assert (spike.kind, fault.kind, fault.id, fault.iteration, fault.onset) == ("spike", "non_finite", spike.id, 9, 8)
     assert "spike" in fault.story[0]
+
+
+def rectified(n, loss=1.0, batch=1.0, alive=True):
+    return (
+        op("Default_ReLU-op0", [0.5 * alive, 0]),
+        op("Default_MatMul-op0", [0.75, 0.25]),
+        op("Default_ReduceMean-op0", np.array(loss + n / 16, np.float32)),
+        parameter("inputs0", [batch, -0.5]),
+        parameter("w", [1 + n / 64, 2]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("loss", "batch", "named"), [(700, 1, ("dead_activation", 9)), (700, 300, ("spike", 8)), (1e5, 1, ("spike", 8))]
+)
+def test_a_mild_spike_that_kills_a_layer_is_named_for_the_layer(loss, batch, named):
+    court = Court()
+    for n in range(8):
+        court.settle(n, *rectified(n))
+    (spike,) = court.settle(8, *rectified(8, loss, batch))
+    for n in range(9, 16):
+        court.settle(n, *rectified(n, alive=False))
+    (fault,) = court.stored
+    assert (fault.kind, fault.iteration, fault.id, fault.onset) == (*named, spike.id, 8)
+    (fault,) = court.settle(0, *rectified(0), execution=1)
+    assert (fault.kind, fault.iteration, fault.state) == (*named, "closed")
+
+
+def test_a_spike_on_all_ranks_is_named_for_the_rank_whose_batch_brought_it():
+    court = Court()
+    for n in range(9):
+        for rank in range(3):
+            court.settle(n, *rectified(n, 1e5 if n == 8 else 1, 300 if (n, rank) == (8, 2) else 1), rank=rank)
+    assert gist(court.stored) == [("spike", "warning", 2, 8, "inputs0", None)]
+
+
+def test_a_layer_that_revives_for_two_steps_is_one_incident():
+    court = Court()
+    for n, state in enumerate("......DDDDDD..DDDDDD"):
+        court.settle(n, *rectified(n, alive=state == "."))
+    assert [(i.kind, i.iteration, i.state) for i in court.stored] == [("dead_activation", 6, "open")]
+
+
+def test_a_scaler_is_known_by_its_test_where_names_do_not_show_the_backward_pass():
+    court = Court()
+    for n, value in enumerate([0.5, 0.5, INF, 0.5]):
+        gradient = [value, 0.125]
+        court.settle(
+            n,
+            op("Cast-op7", gradient, inputs=[[7e4, 0.125]]),
+            op("IsFinite-op8", [1, 0], inputs=[gradient]),
+            parameter("fc.weight", [0.5 + n // 3, 0.25]),
+            parameter("scale_sense", 1024),
+        )
+    assert [incident.severity for incident in court.stored] == ["info"]
+
+
+def test_a_loss_scale_under_a_name_of_the_users_own_is_no_weight_that_moves():
+    court = Court()
+    for n in range(12):
+        *tensors, _ = scaled(min(n, 4), 0, overflow=n >= 4)
+        court.settle(n, *tensors, parameter("amp_factor", 2.0 ** (20 - max(n - 3, 0))))
+    assert [(i.kind, i.iteration) for i in alarms(court.stored)] == [("persistent_overflow", 4)]
+
+
+def test_a_batch_under_a_name_of_the_users_own_is_no_weight():
+    court = Court()
+    for n in range(4):
+        batch, read = [INF if n == 3 else n + 2, -3], [0.5 + n / 64, 0.25]
+        weight = [NAN if n == 3 else 0.5 + (n + 1) / 64, 0.25]
+        court.settle(
+            n,
+            op("Default_MatMul-op0", [batch[0] * 2, 1], inputs=[batch, read]),
+            op("Default_ApplyMomentum-op0", weight, inputs=[weight, [0.1, 0.2], [0.01], [batch[0] * 2, 1]]),
+            parameter("features", batch),
+            parameter("fc_weight", weight),
+        )
+    assert gist(court.stored) == [("non_finite", "critical", 0, 3, "Default_MatMul-op0", "batch")]
+    assert "(features)" in court.stored[0].summary
+
+
+def test_a_warning_about_half_a_step_stands_when_the_value_enters_the_backward_pass():
+    def step(value):
+        return (
+            op("Default_Log-op0", [value, 1], inputs=[[-1, 2]]),
+            op("Gradients_Default_Mul-op0", [value, 2], inputs=[[value, 1]]),
+            op("Default_ApplyMomentum-op0", [1, 2], inputs=[[1, 2], [0.1, 0.2], [0.01], [0.3, 0.4]]),
+        )
+
+    court = Court()
+    court.settle(0, *step(0.5))
+    shown = [[(i.id, i.severity) for i in court.preview(1, *step(NAN)[:end])] for end in (1, 2, 3)]
+    assert shown == [[(1, "warning")]] * 3

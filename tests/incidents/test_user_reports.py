@@ -210,3 +210,17 @@ def test_minus_infinity_that_was_computed_is_followed_back_unlike_a_mask(tmp_pat
         }
 
     assert [i.node for i in run(tmp_path, [training_step(0, entropy, loss=NAN)])] == ["Torch.log.0.forward"]
+
+
+@pytest.mark.parametrize(("scale", "severities"), [(None, ["warning"]), (1024, ["info"])])
+def test_a_last_step_that_overflows_is_harmless_only_if_a_scaler_is_shown(tmp_path, scale, severities):
+    # No update is recorded in any step, as with a fused optimizer.
+    steps = [training_step(n, scale=scale, update=False) for n in range(2)]
+    assert [incident.severity for incident in run(tmp_path, [*steps, overflowing(2, scale)])] == severities
+
+
+def test_a_stuck_weight_that_only_its_update_shows_is_found(tmp_path):
+    gain = tensor(1, 1, 1, grad=True, dtype="bfloat16")
+    update = {"Tensor.add_.1.forward": forward([gain, tensor(0.2, -0.1, 0.3, dtype="bfloat16")], gain)}
+    found = run(tmp_path, [training_step(n) | update for n in range(10)])
+    assert gist(found) == [("stuck_weight", "warning", 0, 0, "Tensor.add_.1.forward", None)]

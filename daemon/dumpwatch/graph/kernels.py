@@ -59,6 +59,7 @@ class Kernels(Meanings):
         self._uncharted = np.zeros(0, np.uint8)  # how many more times to guess from each tensor's values
         self._guessed: dict[int, Weight] = {}
         self._guessed_losses: dict[int, int] = {}
+        self._as_read: dict[int, int] = {}
         self._landmarks: Landmarks | None = None
 
     def catch_up(self) -> None:
@@ -147,8 +148,25 @@ class Kernels(Meanings):
         before = dict(self._guessed), dict(self._guessed_losses)
         self._guess_losses(rows)
         self._guess_weights(rows)
-        if before != (self._guessed, self._guessed_losses):
+        if (whole and self._guess_batch(rows)) or before != (self._guessed, self._guessed_losses):
             self._changed()
+
+    def _guess_batch(self, rows: Rows) -> bool:
+        """A `Parameter` that is new in each step, and ends the step as the forward pass read it, is no weight."""
+        calls, ids = self._calls.catch_up(), rows["tensor"]
+        marks, values = self.marks[ids], signatures(rows, ("mean", "l2"))
+        backward = marks & BACKWARD != 0
+        read = ~calls.output[ids] & (marks & IS_PARAMETER == 0) & (np.arange(len(ids)) < backward.argmax())
+        # A norm writes its running statistics before they are dumped, so they look just the same.
+        read &= np.array(["Norm" not in self._tensors[i].op_type for i in ids.tolist()])
+        as_read = (self.roles[ids] == Role.WEIGHT) & (rows["count"] > 1) & np.isin(values, values[read])
+        # Only where a graph's files are known to follow its updates. Another graph may update its weights later.
+        as_read &= np.isin(calls.graph[ids], calls.graph[list(self._guessed)])
+        now = dict(zip(ids[as_read].tolist(), values[as_read].tolist(), strict=True))
+        batch = [i for i, value in now.items() if self._as_read.get(i, value) != value and i not in self._guessed]
+        self._as_read = now
+        self.roles[batch], self.marks[batch] = Role.BATCH, IS_PARAMETER | HOLDS_BATCH
+        return bool(batch)
 
     def _guess_losses(self, rows: Rows) -> None:
         """In each graph, the last single number that a loss or a reduction gives before the backward pass."""

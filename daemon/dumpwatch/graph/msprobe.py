@@ -179,6 +179,10 @@ class _Step:
         self.marks[(self.marks & HOLDS_WEIGHT != 0) & (self._needs_grad | (not pytorch))] |= TRAINED
 
         updates = self._find_updates(rows, values, sorted(found), after)
+        # A weight that the forward pass took through an unrecorded call, such as a cast, shows only in its update.
+        unseen = sorted(updates.keys() - set(found))
+        self.roles[unseen] = Role.WEIGHT
+        found += unseen
         # An operator's argument is the same weight as an earlier one if it has its values and no update of its own.
         seen: set[int] = set()
         names = {at: name for name, at in named.items()}
@@ -219,11 +223,10 @@ class _Step:
                 continue
             self.marks[target : result + 1] |= UPDATE
             self.marks[[target, result]] |= HOLDS_WEIGHT | TRAINED
-            if queue:
-                self.certain &= len(queue) == 1
-                weight = queue.popleft()
-                waiting.setdefault(values[result], deque()).appendleft(weight)
-                last[weight] = result
+            self.certain &= not queue or len(queue) == 1
+            weight = queue.popleft() if queue else target
+            waiting.setdefault(values[result], deque()).appendleft(weight)
+            last[weight] = result
         updates: dict[int, tuple[int | None, int]] = {}
         start, layouts = int(after.argmax()), rows["layout"].tolist()
         for weight, end in sorted(last.items(), key=lambda item: item[1]):

@@ -12,6 +12,9 @@ from dumpwatch.table import NAN, NEG_INF, NON_FINITE
 Fate = Literal["harm", "unknown", "absorbed", "overflow", "mask", "buffer", "pending"]
 """An overflow is in gradients that were not seen to be applied. Pending is for a step that is not over."""
 
+SCALED_GRADIENT = 16
+"""The gradient of a loss by a model's output is seldom above 1, unless it carries a loss scale."""
+
 
 def _overflows(trace: Trace, root: Root) -> bool:
     """Whether an infinity from this operator is too large a result, and not a mask."""
@@ -65,7 +68,10 @@ class Outcome:
                 return "mask"
         # msprobe does not record fused optimizers, so there a gradient can go on where nothing shows it.
         onward = root.ends or root.checked or self.scaled or trace.graph.recorded
-        if root.backward and onward and (not self.updated or (root.checked and self.scaled)):
+        tested = root.checked and self.scaled
+        # Without its graph file, a name of MindSpore 2.0 does not show the backward pass; the scaler's test does.
+        backward = root.backward or (tested and not trace.marks[root.row] & CHARTED)
+        if backward and onward and (tested or not self.updated):
             return "overflow"
         deliberate = all(trace.traits[row] & (FILLS | CHECKS | SOFTMAX) for row in root.absorbers)
         taken = root.absorbers and not root.ends
@@ -84,13 +90,21 @@ class Outcome:
         if self.scaled or root.checked:
             return True
         if trace.graph.recorded:
-            layouts = trace.graph.calls.catalog.layouts
-            return period == 1 or any(layouts[i].dtype == "float16" for i in np.unique(trace.rows["layout"]).tolist())
+            return period == 1 or self._starts_scaled()
         kept = (trace.marks[root.rows] & IS_PARAMETER).any()  # in an accumulator
         return self.weights_after and not kept and (self.loss_shown or bool(trace.graph.files()))
 
+    def _starts_scaled(self) -> bool:
+        """Where the loss is not recorded, a scaler shows in the size of the first gradient of a float16 model."""
+        rows, layouts = self._trace.rows, self._trace.graph.calls.catalog.layouts
+        first = rows[np.argmax(self._trace.marks & BACKWARD != 0)]
+        infinite = first["flags"] & NON_FINITE and not first["flags"] & NAN
+        large = infinite or np.fmax(-first["min"], first["max"]) >= SCALED_GRADIENT
+        return bool(large) and any(layouts[i].dtype == "float16" for i in np.unique(rows["layout"]).tolist())
+
     def is_pending(self, root: Root) -> bool:
         """Whether the rest of the step could still show the value to be harmless."""
-        if root.backward or (self.scaled and root.source != "batch") or self._flags[root.row] == NEG_INF:
+        in_gradients = self._trace.marks[root.row] & BACKWARD
+        if in_gradients or (self.scaled and root.source != "batch") or self._flags[root.row] == NEG_INF:
             return True
         return not root.computed_with and not self._trace.output[root.row]  # perhaps a buffer about to be filled

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from dumpwatch.graph import Graphs
 from dumpwatch.incidents.course import Course, Rules
 from dumpwatch.incidents.detectors import Detectors, Settings
+from dumpwatch.incidents.detectors.spike import FROM_BATCH
 from dumpwatch.incidents.episodes import Episode, Memory
 from dumpwatch.incidents.ignore import Ignore, Ignores
 from dumpwatch.incidents.merge import Case, Finding, merge
@@ -108,7 +109,7 @@ class Judge:
         if grounds != self._grounds:
             self._grounds = grounds
             ignores = self._rules.ignores
-            findings = [*map(self._finding, episodes), *map(Finding, map(ignores.apply, self._detectors.findings()))]
+            findings = [*map(self._finding, episodes), *map(self._detected, self._detectors.findings())]
             # A restart of the job ends its incidents, also on ranks that the new job does not have.
             findings = [_closed(finding) if finding.incident.rank in gone else finding for finding in findings]
             cases = merge(findings, stride)
@@ -129,6 +130,10 @@ class Judge:
         if incident.pages or incident.watchpoint:
             incident = self._rules.ignores.apply(incident)
         return Finding(incident, episode.family, origin.position if origin else 0, not origin or origin.certain)
+
+    def _detected(self, incident: Incident) -> Finding:
+        certain = incident.kind != "spike" or incident.reason == FROM_BATCH
+        return Finding(self._rules.ignores.apply(incident), certain=certain, mild=self._detectors.is_mild(incident))
 
     def _has_judged(self, incident: Incident) -> bool:
         course = self._courses.get(incident.rank)

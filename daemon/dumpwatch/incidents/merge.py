@@ -23,6 +23,8 @@ class Finding(NamedTuple):
     family: Family = "other"
     position: int = 0
     certain: bool = True
+    """Whether it shows where the fault began."""
+    mild: bool = False
 
 
 class Case(NamedTuple):
@@ -104,7 +106,7 @@ def _belong(first: Finding, second: Finding, stride: int) -> bool:
     if a.kind == "spike":
         return b.kind in (*_LASTING, "stuck_weight") and after_end <= AFTERMATH
     if a.kind in _LASTING and b.kind in (*_LASTING, "stuck_weight"):
-        return after_end <= 1
+        return after_end <= SOON
     return a.kind in _LASTING and b.kind == "spike" and after_onset <= AFTERMATH
 
 
@@ -118,12 +120,15 @@ def _lead(group: list[Finding], stride: int) -> Finding:
             records = [f for f in group if f.incident.kind == "operator_overflow" and families != ("stalled",)]
             return min([first, *(sooner if families == ("harm",) else ()), *records], key=_order)
     first = group[0]
+    if first.mild:  # the update that kills a layer jolts the loss too, and the lasting damage matters more
+        first = _next_of(group, _LASTING, first.incident.last_iteration + SOON * stride) or first
     if first.incident.kind == "vanishing_gradient":
-        horizon = first.incident.iteration + SOON * stride
-        return next(
-            (f for f in group if f.incident.kind == "dead_activation" and f.incident.iteration <= horizon), first
-        )
+        first = _next_of(group, ("dead_activation",), first.incident.iteration + SOON * stride) or first
     return first
+
+
+def _next_of(group: list[Finding], kinds: tuple[str, ...], horizon: int) -> Finding | None:
+    return next((f for f in group if f.incident.kind in kinds and f.incident.iteration <= horizon), None)
 
 
 def _case(group: list[Finding], stride: int) -> Case:

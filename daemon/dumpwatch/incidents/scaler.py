@@ -94,7 +94,9 @@ def _is_broken(memory: Memory, series: Series, step: Step, scale: float | None, 
 
 def _weights(step: Step, graph: Graph) -> float:
     trained = graph.marks(step.rows) & (HOLDS_WEIGHT | TRAINED) == HOLDS_WEIGHT | TRAINED
-    return float(np.nansum(np.unique(step.rows["l2"][trained])))
+    # With no graph file, a scale or a counter of the user's own passes for a weight, and changes in a skipped step.
+    arrays = trained & (step.rows["count"] > 1)
+    return float(np.nansum(np.unique(step.rows["l2"][arrays if arrays.any() else trained])))
 
 
 def _is_persistent(memory: Memory, series: Series) -> bool:

@@ -269,7 +269,7 @@ class Trace:
             source = "constant"
         elif not marks & (CHARTED | BACKWARD) and traits & MIXES and tensor.slot == 1 and self._stored:
             source = "weights"
-        as_data = traits & (MIXES | LOSS) or operators.plain(tensor.op_type) in ("sub", "rsub")
+        as_data = _takes_data(tensor)
         masks = traits & (ADDS | SOFTMAX | FILLS) or (tensor.slot > 0 and not as_data and not traits & WEIGHTED)
         mask = source == "constant" or (bool(masks) and not marks & (TRAINED | BACKWARD))
         self._begin(row, source, mask=mask or self.graph.ends_in_softmax(self._ids[row]))
@@ -353,7 +353,8 @@ class Trace:
             return "computed"
         # Parameter files are written at the end of the step, so a weight may have been ruined after its use.
         stored = self._parameters.values() if feeders is None else map(self._parameters.get, feeders)
-        held = [self._marks[other] for other in stored if other is not None and self._flags[other] != NEG_INF]
+        as_data = feeders is not None and _takes_data(self.tensor(start))  # else minus infinity may be a mask
+        held = [self._marks[at] for at in stored if at is not None and (as_data or self._flags[at] != NEG_INF)]
         first = not any(root.live for root in self.roots[:100])
         if any(other & HOLDS_BATCH for other in held) and (feeders is not None or first):
             return "batch"
@@ -400,6 +401,11 @@ class Trace:
             self._add(row, self.root_of[parent])
         if not copied and not marks & HOLDS_BATCH:
             self.root_of[row].ends.add(row)
+
+
+def _takes_data(tensor: Tensor) -> bool:
+    """Whether its operator is one that no mask is given to."""
+    return bool(operators.traits(tensor.op_type) & (MIXES | LOSS)) or operators.plain(tensor.op_type) in ("sub", "rsub")
 
 
 def _groups(ids: NDArray[np.int32], calls: NDArray[np.int32]) -> NDArray[np.intp]:

@@ -91,6 +91,9 @@ class Detectors:
         """The latest episodes of every detector, open and closed, without ids."""
         return [finding for detector in self._detectors.values() for finding in detector.findings()]
 
+    def is_mild(self, finding: Incident) -> bool:
+        return self._detectors[finding.kind].is_mild(finding)
+
     def trends(self, rank: int) -> Trends:
         return self._trends.get(rank, Trends())
 

@@ -49,6 +49,10 @@ class Detector(ABC, Generic[L, S]):
     def findings(self) -> list[Incident]:
         return [episode for _, state in sorted(self.states.items()) for episode in state.episodes]
 
+    def is_mild(self, finding: Incident) -> bool:
+        """Whether one of its findings should give way to a lasting fault that follows at once."""
+        return False
+
     def start_afresh(self, rank: int) -> None:
         """Close the rank's episode and forget its history."""
         old = self.states.get(rank) or self.state_type()

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from dumpwatch.incidents.detectors.detector import Detector, Factor, State, Steps, Switch
+from dumpwatch.incidents.detectors.detector import MAX_EPISODES, Detector, Factor, State, Steps, Switch
 from dumpwatch.incidents.detectors.frame import Floats, Frame
 from dumpwatch.incidents.detectors.memory import Ledger
 from dumpwatch.model import Incident
@@ -20,6 +20,9 @@ LEAP = 8
 BATCH_LEAP, RELIEF = 30, 6
 """A batch this many times its usual size bears the loss out, whose limit is then this many times lower."""
 CALM_STEPS = 3
+VIOLENT = 1000
+"""A spike that opens with a smaller rise may be just the first sign of another fault."""
+FROM_BATCH = "The large values arrived in the batch; look at its scaling."
 
 
 class SpikeLimits(Switch, frozen=True, kw_only=True):
@@ -64,10 +67,20 @@ class Memory(State):
     lead: Incident | None = None
     """Where the climb that is under way began, in case it turns into a spike."""
     calm: int = 0
+    mild: list[tuple[int, int]] = field(default_factory=list)
+    """The execution and iteration of the episodes that are neither violent nor from the batch."""
 
 
 class Spike(Detector[SpikeLimits, Memory]):
     state_type = Memory
+
+    def start_afresh(self, rank: int) -> None:
+        mild = self.states[rank].mild if rank in self.states else []
+        super().start_afresh(rank)
+        self.states[rank].mild = mild
+
+    def is_mild(self, finding: Incident) -> bool:
+        return (finding.execution, finding.iteration) in self.states[finding.rank].mild
 
     def look(self, frame: Frame, state: Memory) -> None:
         if not len(frame.flowing):
@@ -80,14 +93,16 @@ class Spike(Detector[SpikeLimits, Memory]):
 
         growth = _growth(frame, state)
         corroborated = (growth[frame.parts.batch] >= BATCH_LEAP).any()
-        rises = self._rises(frame, state, self.limits.loss_factor / (RELIEF if corroborated else 1))
-        if rises:
+        ratios = self._rises(frame, state, self.limits.loss_factor / (RELIEF if corroborated else 1))
+        if rises := list(ratios):
             origin = (not corroborated and state.lead) or _origin(frame, growth) or _unexplained(frame)
             summary = f"{rises[0].capitalize()}; {origin.summary}."
             untold = rises[1:] if origin.iteration == frame.step.iteration else rises
             story = tuple(f"In iteration {frame.step.iteration}, {rise}." for rise in untold)
             self.open(state, replace(origin, summary=summary, story=story, last_iteration=frame.step.iteration))
             state.lead, state.calm = None, 0
+            if max(ratios.values()) < VIOLENT and origin.reason != FROM_BATCH:
+                state.mild = [*state.mild, (origin.execution, origin.iteration)][-MAX_EPISODES:]
         elif state.loss.raised and (
             state.lead or abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak)
         ):
@@ -109,18 +124,18 @@ class Spike(Detector[SpikeLimits, Memory]):
             if state.calm >= CALM_STEPS:
                 self.close(state)
 
-    def _rises(self, frame: Frame, state: Memory, loss_factor: float) -> list[str]:
-        """Take in the signals. Gives a clause for each that spikes."""
+    def _rises(self, frame: Frame, state: Memory, loss_factor: float) -> dict[str, float]:
+        """Take in the signals. Gives a clause for each that spikes, and its ratio."""
         signals = (
             ("loss", state.loss, abs(frame.loss), loss_factor),
             ("gradient norm", state.gradients, frame.gradient_norm, self.limits.gradient_factor),
             ("weight norm", state.weights, frame.weight_norm, self.limits.weight_factor),
         )
-        return [
-            f"the {name} rose to {value:.3g}, {_times(rise)} its recent median"
+        return {
+            f"the {name} rose to {value:.3g}, {_times(rise)} its recent median": rise
             for name, signal, value, factor in signals
             if math.isfinite(value) and (rise := signal.rise(value, factor, self.limits.history, self.is_open(state)))
-        ]
+        }
 
 
 def _growth(frame: Frame, state: Memory) -> Floats:
@@ -151,7 +166,7 @@ def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Inciden
     reason = None
     if batch and not weights_only:
         place = next((place for place in batch if frame.tensor(place).op_type == "Parameter"), batch[0])
-        reason = "The large values arrived in the batch; look at its scaling."
+        reason = FROM_BATCH
     elif weights.any():
         place = int(frame.values[np.where(weights, leapt[frame.values], 0).argmax()])
         reason = "The weights changed by too much; look at the learning rate and at the gradients of that update."
