@@ -106,6 +106,24 @@ def test_a_budget_that_cannot_be_met_is_told_and_evidence_stays(dump, caplog):
     assert caplog.text.count("the budget cannot be met") == 1
 
 
+def test_a_budget_that_is_met_once_the_dump_has_settled_raises_no_alarm(dump, caplog):
+    each = size(dump.train(30).root) // 30
+    kept = Kept(dump, {"keep_last": 2, "max_bytes": 4 * each})
+    for _ in range(20):
+        kept.poll(0.5)
+        assert kept.keeper.status.problem is None
+    assert kept.left() == [26, 27, 28, 29]
+    assert "cannot be met" not in caplog.text
+
+
+def test_a_live_job_that_stays_over_its_budget_is_told(dump):
+    kept = Kept(dump, {"keep_last": 2, "max_bytes": 1000})
+    for iteration in range(30):
+        dump.step(iteration)
+        kept.poll(1)
+    assert "too recent while the job writes" in kept.keeper.status.problem
+
+
 @pytest.mark.parametrize(("ignore", "first"), [([], 9), ([{"nodes": ["*"], "reason": "known"}], 29)])
 def test_iterations_that_stay_bad_stay_unless_the_incident_is_ignored(dump, ignore, first):
     kept = Kept(dump.train(30, bad_from=10), {"keep_last": 1, "keep_around_incident": 1}, ignore=ignore)
@@ -172,6 +190,30 @@ def test_what_is_unreadable_foreign_or_behind_a_link_stays(dump, tmp_path):
     assert files(outside) == before
 
 
+@pytest.mark.parametrize("name", ["mapping.csv", "dump.json", "stack.json"])
+def test_a_users_file_stays_although_some_dumps_have_one_of_that_name(dump, name):
+    graph = dump.train(4).root / "rank_0/Net/0"
+    (graph / "1" / name).write_text("class,label\n")
+    long = next((graph / "2").iterdir())
+    long.rename(graph / "2/123.npy")
+    (graph / "2/mapping.csv").write_text(f"123.npy,{long.name}\n")
+    kept = Kept(dump, {"keep_last": 1})
+    kept.settle()
+    assert kept.left() == [1, 3]
+
+
+def test_a_folder_goes_once_its_unreadable_file_is_whole_and_checked(dump):
+    file = next((dump.train(12).root / "rank_0/Net/0/3").iterdir())
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-2])
+    kept = Kept(dump, {"keep_last": 1})
+    kept.settle()
+    assert kept.left() == [3, 11]
+    file.write_bytes(whole)
+    assert kept.settle().checked.tensors == 36
+    assert kept.left() == [11]
+
+
 def test_a_file_that_arrives_in_a_finished_folder_is_checked_before_the_folder_goes(dump):
     kept = Kept(dump.train(200), None)
     kept.settle()
@@ -194,6 +236,17 @@ def test_the_lead_up_of_a_live_job_is_there_when_its_incident_comes(dump):
     kept.poll(1000)
     kept.settle()
     assert kept.left() == list(range(26, 31))
+
+
+def test_the_onset_of_a_fault_is_there_when_a_patient_detector_reports_it(dump):
+    kept = Kept(dump, {"keep_last": 1, "keep_around_incident": 2}, detectors={"dead_activation": {"patience": 25}})
+    for iteration in range(50):
+        dump.write(iteration, "ReLU-op0", [0.0, float(iteration < 15)] * 8)
+        dump.step(iteration)
+        kept.poll(1)
+        kept.poll(1)
+    assert [(each.kind, each.iteration) for each in kept.settle().incidents] == [("dead_activation", 15)]
+    assert kept.left() == list(range(13, 50))
 
 
 def test_a_rank_that_lags_holds_back_the_others_until_its_incident_is_known(dump):

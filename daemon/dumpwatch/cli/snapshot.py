@@ -127,7 +127,7 @@ def _of_mindspore(story: Story) -> Iterator[str]:
 def _of_records(records: Sequence[Record]) -> Iterator[str]:
     for (run, rank), number in list(Counter((each.run, each.rank) for each in records).items())[:LISTED]:
         own = [each for each in records if (each.run, each.rank) == (run, rank)]
-        yield from ("", plain(f"{run} rank {rank}: {number:,} records".lstrip()))
+        yield from ("", plain(f"{run} rank {rank}: {amounts.count(number, 'record')}".lstrip()))
         yield from (f"  {plain(each.path.rpartition('/')[2])}" for each in own[:LISTED])
         if number > LISTED:
             yield f"  and {number - LISTED:,} more"

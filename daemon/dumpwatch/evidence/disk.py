@@ -45,6 +45,7 @@ class Keeper:
         self._cost = 0.0
         self._level: int | None = None
         self._failure: str | None = None
+        self._over_since: float | None = None
 
     @property
     def busy(self) -> bool:
@@ -131,6 +132,7 @@ class Keeper:
             self.shredder.add(census.leftovers.pop())
         holdings = [each for each in census.holdings.values() if not each.gone]
         excess = census.total - sum(each.size for each in census.holdings.values() if each.gone) - (budget or 0)
+        over_since, self._over_since = self._now if self._over_since is None else self._over_since, None
         if budget is not None and excess <= 0:
             return None
         spared.index(holdings)
@@ -160,6 +162,9 @@ class Keeper:
             return self._failure
         if budget is None or excess <= 0 or (self._engine.status.backlog and kept[removal.CHANGED] > prune.keep_last):
             return None  # while the engine catches up, it is too early to tell
+        self._over_since = over_since
+        if spared.is_live() and self._now - over_since < self._engine.scanner.settle_seconds + EAGER_SECONDS:
+            return None  # a dump that was just found, or whose job has just ended, is about to release more
         why = ", ".join(f"{number:,} {reason}" for reason, number in kept.most_common()) or "none"
         return (
             f"the budget cannot be met: the dump takes {budget + excess:,} bytes and max_bytes is {budget:,}, "

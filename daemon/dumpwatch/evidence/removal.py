@@ -15,8 +15,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from dumpwatch.dumps import layouts, msprobe, names, statistic
-from dumpwatch.dumps.records import Records
+from dumpwatch.dumps.records import Place, Records
 from dumpwatch.engine.folder import Parts, stamp_of_folder
+from dumpwatch.errors import UnreadableError
 from dumpwatch.store.schema import Cursor
 from dumpwatch.table import Catalog
 
@@ -27,7 +28,7 @@ CHANGED = "unfinished, unchecked or unreadable"
 LINKED = "behind a link"
 FOREIGN = "holding files that are not the dump's"
 
-_COMPANIONS = frozenset({names.MAPPING, statistic.FILE, *msprobe.FILES, "stack.json", "construct.json"})
+_MSPROBE_COMPANIONS = frozenset({*msprobe.FILES, "stack.json", "construct.json"})
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
@@ -76,7 +77,7 @@ def inspect(root: str, parts: Parts, cursor: Cursor, catalog: Catalog) -> int:
     if records.problems or len(records.rows) > count_records(cursor) or not _is_unchanged(path, cursor):
         raise Obstacle(CHANGED)
     files = listing | inner
-    if not all(files.values()) or not _are_the_dumps(set(files), path, records, catalog):
+    if not all(files.values()) or not _are_the_dumps(set(files), path, place, records, catalog):
         raise Obstacle(FOREIGN)
     return len(files)
 
@@ -161,10 +162,16 @@ def _is_unchanged(path: str, cursor: Cursor) -> bool:
     return not cursor.flaws and stamp_of_folder(os.fsencode(path), cursor.growing) == cursor.stamp
 
 
-def _are_the_dumps(files: set[str], path: str, records: Records, catalog: Catalog) -> bool:
+def _are_the_dumps(files: set[str], path: str, place: Place, records: Records, catalog: Catalog) -> bool:
     tensors = [catalog.tensors[number] for number in set(records.rows["tensor"].tolist())]
     # A tensor file with a name of the user's choosing is checked, but it may as well be a checkpoint.
     if any(tensor.op_type == "Tensor" for tensor in tensors):
         return False
-    others = files - _COMPANIONS - {file[len(path) + 1 :] for file in records.files}
+    others = files - {file[len(path) + 1 :] for file in records.files}
+    if not place.timed and others.intersection(msprobe.FILES):
+        return others <= _MSPROBE_COMPANIONS
+    others.discard(statistic.FILE)  # it was read, or the folder would have a flaw
+    with contextlib.suppress(UnreadableError):
+        if names.MAPPING in others and any(short.partition(".")[0].isdecimal() for short in names.read_mapping(path)):
+            others.remove(names.MAPPING)
     return not others or others <= {f"{tensor.op_type}.{tensor.node}.json" for tensor in tensors}  # kernel arguments

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 from msgspec import Struct
 
-from dumpwatch.config import Prune
+from dumpwatch.config import Config, Prune
 from dumpwatch.dumps import msprobe
 from dumpwatch.engine import Engine
 from dumpwatch.engine.rank import Rank
@@ -18,7 +18,7 @@ from dumpwatch.model import Incident
 from dumpwatch.watchpoints import NON_FINITE
 
 DATED_BACK = 8
-"""An incident may begin so many iterations before the one that reveals it."""
+"""An incident may begin so many iterations before the one that reveals it, or more with a patient detector."""
 PATIENCE_SECONDS = 600.0
 """How long a silent rank holds back the pruning of the others."""
 
@@ -82,11 +82,11 @@ class Retention:
         for execution in holding.executions:
             if reason := spared.moments[bisect_left(moments, (execution, holding.iteration))]:
                 return reason
-        if self._is_live() and 0 <= holding.iteration - rank.heads[-1].iteration <= 2:
+        if self.is_live() and 0 <= holding.iteration - rank.heads[-1].iteration <= 2:
             return RECENT  # a restarted job is about to write there again
         return spared.folders.get("/".join(parts_of(holding.key)))
 
-    def _is_live(self) -> bool:
+    def is_live(self) -> bool:
         """Whether more iterations are to be expected, going by the job's own pace."""
         scanner = self._engine.scanner
         quiet = self._now - max(scanner.found_at.values(), default=self._began)
@@ -136,7 +136,8 @@ class Retention:
     def _spare_open_ends(self, rank: Rank, around: int, spare: Callable[[str, int, int], None]) -> None:
         """Spare what would lie around an incident that is yet to be found, on this rank or another."""
         engine, moments = self._engine, self._moments[rank.number]
-        scanner, execution, live = engine.scanner, rank.heads[-1].execution, self._is_live()
+        scanner, execution, live = engine.scanner, rank.heads[-1].execution, self.is_live()
+        lead_up = around + _dated_back(engine.config)
         for number in {*engine.ranks, *scanner.found_at, *engine.status.missing_ranks}:
             behind = scanner.backlog.has(number)
             awaited = behind or self._now - scanner.found_at.get(number, self._began) < PATIENCE_SECONDS
@@ -148,9 +149,15 @@ class Retention:
             starts = min(judged.execution, execution) if behind or number == rank.number else execution
             reached = bisect_right(moments, (starts, judged.iteration))
             if number != rank.number and reached < len(moments) - 1:
-                spare(LAGGING, reached - around - DATED_BACK, len(moments) if awaited else reached + around + 1)
+                spare(LAGGING, reached - lead_up, len(moments) if awaited else reached + around + 1)
             elif live:
-                spare(RECENT, reached - around - DATED_BACK, len(moments))
+                spare(RECENT, reached - lead_up, len(moments))
+
+
+def _dated_back(config: Config) -> int:
+    limits = config.detectors
+    patient = (limits.dead_activation, limits.vanishing_gradient, limits.stuck_weight)
+    return max([DATED_BACK, *(each.patience + 1 for each in patient if each.enable)])
 
 
 def _stretches(incident: Incident, ranks: Mapping[int, Rank]) -> list[tuple[int, int]]:
