@@ -98,11 +98,12 @@ groups:
         expr: |
           dumpwatch_state_saved == 0
           or dumpwatch_config_last_reload_successful == 0
+          or dumpwatch_dump_over_budget == 1
           or increase(dumpwatch_snapshot_errors_total[15m]) > 0
           or increase(dumpwatch_action_errors_total[15m]) > 0
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "dumpwatch on {{ $labels.instance }} could not save, reload, snapshot or act"
+          summary: "dumpwatch on {{ $labels.instance }} could not save, reload, prune, snapshot or act"
           description: Checking goes on. Its log gives the cause and the remedy.

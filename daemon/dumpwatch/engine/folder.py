@@ -87,7 +87,7 @@ class Folder:
         self._catalog = catalog
         self._progress = progress
         self._reader: Reader | None = None
-        self._names: list[str] = []
+        self._names: set[str] = set()
         self.reported: set[bytes] = set()
         """The files that the reader itself finds fault with."""
         self._done_at_ns = 0
@@ -119,7 +119,7 @@ class Folder:
 
     def start_over(self) -> None:
         """Make the next `read` return all that is not done. The caller discards what is queued."""
-        self._reader, self._names, self.queued, self.waiting, self.stale = None, [], 0, [], False
+        self._reader, self._names, self.queued, self.waiting, self.stale = None, set(), 0, [], False
 
     def name_of(self, file: str) -> bytes:
         return os.fsencode(file.removeprefix(self.path).lstrip("/"))
@@ -138,14 +138,14 @@ class Folder:
         """The records of this listing that are new. `live` says that they came while we watched."""
         place, cursor = self.place, self.cursor
         assert place
-        if any(name[0] != "." for name in set(self._names).difference(names)):
+        if any(name[0] != "." for name in self._names.difference(names)):
             self.stale = True
         if self.stale and not self.queued:
             self.start_over()
         anew = self._reader is None
         self._reader = self._reader or place.reader(self.path, place, self._catalog)
         records = self._reader.read(names, final)
-        self._names = names
+        self._names = set(names)
         growing = tuple(map(os.fsencode, self._reader.growing))
         if growing != cursor.growing:
             cursor.growing, self.changed = growing, True

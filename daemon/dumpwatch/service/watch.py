@@ -26,11 +26,15 @@ from dumpwatch.throughput import Pace, Sampler
 log = logging.getLogger(__name__)
 
 REST_SECONDS = 0.02
-SOON_SECONDS = 0.06
-BLIND_SECONDS = 0.1
+"""Between polls: at least this, so that events in a burst share one."""
+WRITING_SECONDS = (0.05, 0.15)
+"""While the job writes. Within these bounds, the pause is `PAUSE_FACTOR` times the CPU time of the last poll."""
+PAUSE_FACTOR = 20
 IDLE_SECONDS = 0.5
-"""Between scans: at least; while a file is half written; while a job writes and events are down; otherwise."""
+QUIET_SECONDS = 1.0
+"""After so much silence, file events take over from the quick timer. While a job writes they only cost time."""
 ACTIVE_SECONDS = 10.0
+"""The same, if events are down."""
 HANG_SECONDS = 10.0
 HINT_SECONDS = 10.0
 MAX_WATCHED = 2000
@@ -141,6 +145,7 @@ class Watch:
     def _poll(self) -> tuple[float, frozenset[str], list[tuple[Incident, bool]]]:
         """Returns how long the next poll may wait, the folders to watch, and critical incidents not yet reported."""
         self._polling_thread = time.pthread_getcpuclockid(threading.get_ident())
+        began = time.thread_time()
         with self._turn:
             try:
                 engine, keeper = self._current()
@@ -160,12 +165,18 @@ class Watch:
         ]
         critical = [(each, fresh) for each, fresh in critical if (each.id, fresh) not in self._reported]
         self._reported.update((each.id, fresh) for each, fresh in critical)
-        hot = () if scanner.problem or len(scanner.hot) > MAX_WATCHED else scanner.hot.values()
+        silence = time.monotonic() - max(scanner.found_at.values(), default=-ACTIVE_SECONDS)
+        watchable = silence >= QUIET_SECONDS and not scanner.problem and len(scanner.hot) <= MAX_WATCHED
+        hot = scanner.hot.values() if watchable else ()
         folders = frozenset(folder.path for folder in hot if folder.seen and printable(folder.path) == folder.path)
-        active = time.monotonic() - max(scanner.found_at.values(), default=-ACTIVE_SECONDS) < ACTIVE_SECONDS
-        blind = not self._events.working and (active or scanner.problem)
-        patience = SOON_SECONDS if scanner.expecting else BLIND_SECONDS if blind else IDLE_SECONDS
-        return 0 if engine.behind or keeper.busy else REST_SECONDS if more else patience, folders, critical
+        if engine.behind or keeper.busy:
+            return 0, folders, critical
+        blind = not (watchable and self._events.working) and (silence < ACTIVE_SECONDS or scanner.problem)
+        if not (more or blind or scanner.expecting):
+            return IDLE_SECONDS, folders, critical
+        least, most = WRITING_SECONDS
+        pause = most if scanner.problem else min(max(least, PAUSE_FACTOR * (time.thread_time() - began)), most)
+        return REST_SECONDS if more and pause < most else pause, folders, critical
 
     def _current(self) -> tuple[Engine, Keeper]:
         run, config, engine = self.run, self.config, self._engine
