@@ -47,6 +47,26 @@ def arrange(part: Part) -> Arrangement:
     )
 
 
+def arrange_named(name: str, shape: tuple[int, ...], block: int) -> tuple[int, Arrangement] | None:
+    """How many elements the device holds, and where the tensor's own lie, if layout and host shape settle that.
+
+    They do not for filters, whose groups change their places but not their number.
+    """
+    if not shape or min(shape) < 1:
+        return None
+    if name == "FRACTAL_NZ":
+        *batch, rows, columns = shape if len(shape) > 1 else (1, *shape)
+        device = (*batch, _blocks(columns, block), _blocks(rows, 16), 16, block)
+        arrangement = _fractal_nz(device, shape)
+    elif (name, len(shape)) in (("NC1HWC0", 1), ("NC1HWC0", 4), ("NDC1HWC0", 5)):
+        samples, channels, *depth, height, width = shape if len(shape) > 1 else (1, *shape, 1, 1)
+        device = (samples, *depth, _blocks(channels, block), height, width, block)
+        arrangement = _blocked(dict(_BLOCKED.values())[name], device, shape, "")
+    else:
+        return None
+    return (math.prod(device), arrangement) if arrangement else None
+
+
 def _blocks(length: int, block: int) -> int:
     return -(-length // block)
 

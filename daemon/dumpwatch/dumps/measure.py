@@ -126,8 +126,11 @@ class _Work:
         paths = [path if path.endswith(".npy") else "" for path in files]
         for index in self.job.asks:
             paths[index] = ""
+        joined = "\0".join(["", *paths, ""])
+        if any(word in joined for word in npy.DEVICE_WORDS):  # a header alone does not tell what such a file holds
+            joined = "\0".join(["", *("" if npy.DEVICE_LAYOUT.search(path) else path for path in paths), ""])
         try:
-            names = np.frombuffer(os.fsencode("\0".join(["", *paths, ""])), np.uint8)
+            names = np.frombuffer(os.fsencode(joined), np.uint8)
             run = compiled.kernel("reading", "measure_files").run
         except (UnicodeError, OSError):  # the next stage says what is wrong, file by file
             return

@@ -7,7 +7,9 @@ import re
 import stat
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from dumpwatch.dumps import ascend_layouts
 from dumpwatch.dumps.files import open_descriptor
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.stats.dtypes import STORAGE, byte_size
@@ -18,6 +20,11 @@ MAX_HEADER_BYTES = 10_000
 """NumPy's own limit."""
 MAX_DIMENSIONS = 64
 
+DEVICE_WORDS = ("C1HW", "FRACTAL_")
+"""A path with neither of these is in no device layout."""
+
+DEVICE_LAYOUT = re.compile(r"put\.\d+\.(\w*(?:C1HW|FRACTAL_)\w*)(?:\.\w+)?\.npy\Z")
+_BLOCKED_DIMENSIONS = {"NC1HWC0": 5, "NDC1HWC0": 6}
 _USUAL_HEADER_BYTES = 256
 _TYPES = {f"{kind.kind}{kind.itemsize}": name for name, kind in STORAGE.items() if kind.name == name}
 _TYPES |= {"E2": "bfloat16", "?": "bool"}
@@ -58,8 +65,12 @@ def inspect(path: str) -> Inspection:
         header = _read_header(descriptor)
     finally:
         os.close(descriptor)
-    elements = _interpret(path, header, status.st_size)
-    may_grow = elements.length_unknown or (elements.dtype == "float16" and elements.count > 0)
+    if layout := DEVICE_LAYOUT.search(path):
+        elements = _without_padding(path, header, status.st_size, layout[1])
+        may_grow = elements.axes is None
+    else:
+        elements = _interpret(path, header, status.st_size)
+        may_grow = elements.length_unknown or (elements.dtype == "float16" and elements.count > 0)
     return Inspection(header.raw, elements, may_grow, stat.S_IMODE(status.st_mode) == 0o400)
 
 
@@ -96,6 +107,25 @@ def _parse(raw: bytes) -> _Header:
     if min(shape, default=0) < -1 or math.prod(filter(None, map(abs, shape))) >= 2**60:
         raise UnreadableError(f"its shape {shape} is impossible")
     return _Header(raw, _TYPES[code], descr[1] == b">", order[1] == b"True", shape)
+
+
+def _without_padding(path: str, header: _Header, file_size: int, layout: str) -> Elements:
+    """With `trans_flag: false`, MindSpore writes the device's bytes, padding and all, under the host's shape."""
+    dtype, shape, payload = header.dtype, header.shape, file_size - len(header.raw)
+    unpadded = byte_size(dtype, math.prod(shape))
+    block = 32 if byte_size(dtype, 1) == 1 else 16
+    device_shaped = len(shape) == _BLOCKED_DIMENSIONS.get(layout) and shape[-1] == block
+    if payload <= unpadded and not device_shaped:
+        return _interpret(path, header, file_size)
+    if found := ascend_layouts.arrange_named(layout, shape, block):
+        expected, (_, axes) = byte_size(dtype, found[0]), found[1]
+        if payload < expected:
+            raise IncompleteError(f"cut short: it holds {payload:,} of {expected:,} bytes of data")
+        if payload == expected:
+            return replace(_interpret(path, header, len(header.raw) + unpadded), axes=axes)
+    raise UnreadableError(
+        f"cannot tell padding from data in device layout {layout} with shape {list(shape)}; dump with trans_flag true"
+    )
 
 
 def _interpret(path: str, header: _Header, file_size: int) -> Elements:
