@@ -85,4 +85,6 @@ def parse(header: bytes) -> tuple[Part, ...]:
                     Part(io, slot, start, tensor.size, tensor.dtype, tensor.format, tensor.sub_format, *shapes, origin)
                 )
                 start += tensor.size
+    if not parts and any(min(tensor.shape.dim, default=0) > 0 for tensor in message.output):
+        raise UnreadableError("its header gives the shape of an output, but the byte size of no tensor")
     return tuple(parts)

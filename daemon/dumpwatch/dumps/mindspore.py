@@ -30,7 +30,11 @@ _known: WeakKeyDictionary[Catalog, _Known] = WeakKeyDictionary()
 
 _RENAMED = re.compile(r"[0-9]+(\.npy)?")
 _RAW = re.compile(r".*[._](input|output)[._]\d+[._].*\.bin", re.DOTALL)
-_UNMAPPED = Problem("incomplete", f"{grammar.MAPPING} has no whole line for it, so its operator is unknown")
+_UNMAPPED = Problem(
+    "incomplete",
+    f"{grammar.MAPPING} has no whole line for it, or is over {grammar.MAX_MAPPING_BYTES >> 20} MiB, "
+    "so its operator is unknown",
+)
 _MISNAMED = Problem("unreadable", "its name is not TYPE.NAME.TASK.STREAM.TIME.IO.SLOT.FORMAT[.DTYPE].npy")
 _HEADERLESS = Problem("unreadable", "raw .bin files of MindSpore 1.x cannot be read; dump .npy files instead")
 

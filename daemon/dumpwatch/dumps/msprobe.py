@@ -24,6 +24,8 @@ BYTES_PER_TENSOR = 320
 """About how much of `dump.json` one tensor takes."""
 MAX_BYTES = 1 << 30
 
+_FEWER_CALLS = "dump fewer calls with msprobe's `list`"
+
 
 class MsprobeReader:
     def __init__(self, folder: str, catalog: Catalog) -> None:
@@ -53,6 +55,8 @@ class MsprobeReader:
             self._problem, self._awaits_records = None, True
         except (OSError, UnreadableError) as error:
             self._problem = problem(error)
+        except MemoryError:
+            self._problem = Problem("unreadable", f"there is not enough memory to parse it; {_FEWER_CALLS}")
         records = self._take(*self._waiting, final) if self._waiting else no_records()
         fault = self._problem
         if not fault and self._awaits_records and self._tensor_files():
@@ -82,7 +86,7 @@ class MsprobeReader:
         with open_regular(path) as file:
             before = stamp(file.fileno())
             if before.size > MAX_BYTES:
-                raise UnreadableError(f"it is over {MAX_BYTES >> 30} GiB; dump fewer calls with msprobe's `list`")
+                raise UnreadableError(f"it is over {MAX_BYTES >> 30} GiB; {_FEWER_CALLS}")
             text = file.read(before.size)
             if stamp(file.fileno()) != before:
                 raise IncompleteError("it is being rewritten")

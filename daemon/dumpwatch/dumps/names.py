@@ -11,7 +11,7 @@ from dumpwatch.errors import UnreadableError
 from dumpwatch.model import Direction
 
 MAPPING = "mapping.csv"
-MAX_MAPPING_BYTES = 256 << 20
+MAX_MAPPING_BYTES = 64 << 20
 
 # A node's name may hold dots, so only the fields to its right tell where it ends. 2.10 adds a dtype after the format.
 _TENSOR = re.compile(
@@ -48,7 +48,8 @@ def read_mapping(folder: str) -> dict[str, str]:
     """
     try:
         with open_regular(os.path.join(folder, MAPPING)) as file:
-            text = file.read(min(os.fstat(file.fileno()).st_size, MAX_MAPPING_BYTES))
+            size = os.fstat(file.fileno()).st_size
+            text = file.read(size) if size <= MAX_MAPPING_BYTES else b""
     except (OSError, UnreadableError):
         return {}
     # MindSpore does not quote, and names may hold commas. Quotes and semicolons come from spreadsheets.

@@ -53,7 +53,11 @@ def decode(content: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(content.decode(json.detect_encoding(content)), type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise UnreadableError(f"a field is wrong: {error}") from error
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+    except MemoryError:
+        raise UnreadableError("there is not enough memory to parse it") from None
+    except RecursionError:
+        raise UnreadableError("the JSON is nested too deeply") from None
+    except (ValueError, msgspec.DecodeError) as error:
         raise UnreadableError(f"it is cut off or not JSON ({error}); write it elsewhere, then rename it") from error
 
 
@@ -80,7 +84,7 @@ def arrange(ops: Sequence[Node]) -> list[Place]:
     places: dict[int, Place] = {}
 
     def visit(op_id: int, above: tuple[int, ...]) -> None:
-        if len(above) > MAX_DEPTH:
+        if len(above) >= MAX_DEPTH:
             raise UnreadableError(f"its operators are nested deeper than the limit of {MAX_DEPTH}")
         places[op_id] = Place(positions[op_id], len(above), ())
         own = []

@@ -18,6 +18,8 @@ class Folder:
         self.root = root
         self.counters: dict[int, str] = {}
         self.profiles: dict[int, str] = {}
+        self.refused: str | None = None
+        """A file that was left out, because there are too many ranks."""
         self._ranks = ranks
         self._guesses = itertools.cycle(sorted(ranks) if ranks else range(64))
         self._stamp: tuple[int, int] | None = None
@@ -49,8 +51,12 @@ class Folder:
                 count += 1
                 if match := FILE_NAME.fullmatch(entry.name):
                     names, rank = self.counters if match[1] == "counters" else self.profiles, int(match[2])
-                    if (self._ranks is None or rank in self._ranks) and len(names) < MAX_RANKS:
+                    if self._ranks is not None and rank not in self._ranks:
+                        continue
+                    if rank in names or len(names) < MAX_RANKS:
                         names[rank] = entry.name
+                    else:
+                        self.refused = self.refused or entry.name
         self._unlisted = False
         self._listed_at = now
         self._rest_seconds = count // ENTRIES_LISTED_PER_SECOND

@@ -24,7 +24,8 @@ LEAST_CREDIBLE_RATE = 1e-3
 
 class Queue(Struct):
     length: Count | None = None
-    size: list[Amount] | None = None
+    size: list[Count | Amount] | None = None
+    """Python shares small integers, so hours of depths take a quarter of the memory that floats would."""
     throughput: list[Amount] | None = None
 
 

@@ -13,7 +13,7 @@ from dumpwatch.errors import UnreadableError, printable
 from dumpwatch.model import Unreadable
 from dumpwatch.throughput import counters, documents, history, profiling
 from dumpwatch.throughput.documents import PROFILING
-from dumpwatch.throughput.folder import Folder
+from dumpwatch.throughput.folder import MAX_RANKS, Folder
 from dumpwatch.throughput.history import History
 from dumpwatch.throughput.status import PipelineStatus, RankPipeline, Ring, Settings
 
@@ -56,6 +56,9 @@ class Sampler:
         """Read what has changed. `now` is a monotonic time in seconds. Never raises on account of a file."""
         with self._lock:
             changed = self._folder.look(now)
+            if (refused := self._folder.refused) and refused not in self._unreadable:
+                cause = f"the run has more than the limit of {MAX_RANKS:,} ranks; share them out with `ranks`"
+                self._skip(refused, UnreadableError(cause))
             self._turn += 1
             quiet = []
             for rank in self._folder.counters:
