@@ -88,3 +88,11 @@ def test_rounded_statistics_of_varied_values_prove_nothing():
     assert Stage(reported=True).step(30, gain=varied.astype(np.float16)).found == []
     assert Stage(reported=True).step(30, gain=varied, gain_gradient=np.eye(1, 4000)).found == []
     assert Stage().step(30, gain=varied.astype(np.float16)).found == [("stuck_weight", "gain", 1, "open")]
+
+
+def test_a_weight_that_is_recorded_before_its_update_is_dated_after_the_skipped_steps():
+    stage = Stage()
+    stage.recorded = True
+    unapplied = {weight + part: None for weight in WEIGHTS for part in ("_gradient", "_rate")}
+    stage.step(3, gain=HALF, gain_before=None, backward=[math.inf], **unapplied).step(8, gain=HALF, gain_before=None)
+    assert stage.found == [("stuck_weight", "gain", 3, "open")]

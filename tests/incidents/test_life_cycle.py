@@ -412,3 +412,11 @@ def test_a_warning_about_half_a_step_stands_when_the_value_enters_the_backward_p
     court.settle(0, *step(0.5))
     shown = [[(i.id, i.severity) for i in court.preview(1, *step(NAN)[:end])] for end in (1, 2, 3)]
     assert shown == [[(1, "warning")]] * 3
+
+
+def test_a_stored_mask_does_not_blind_the_detectors():
+    court = Court()
+    for n in range(12):
+        court.settle(n, *rectified(n, alive=n < 6), parameter("causal", [0, -INF]))
+    assert gist(court.stored) == [("dead_activation", "warning", 0, 6, "Default_ReLU-op0", None)]
+    assert court.judge.trends(0).weight_norm == pytest.approx(np.hypot(1 + 11 / 64, 2))

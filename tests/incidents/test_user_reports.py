@@ -224,3 +224,9 @@ def test_a_stuck_weight_that_only_its_update_shows_is_found(tmp_path):
     update = {"Tensor.add_.1.forward": forward([gain, tensor(0.2, -0.1, 0.3, dtype="bfloat16")], gain)}
     found = run(tmp_path, [training_step(n) | update for n in range(10)])
     assert gist(found) == [("stuck_weight", "warning", 0, 0, "Tensor.add_.1.forward", None)]
+
+
+def test_with_a_fused_optimizer_the_backward_call_shows_that_a_gradient_vanished(tmp_path):
+    faint = tensor(2e-12, 4e-12, -1e-12, 3e-12)
+    found = run(tmp_path, [training_step(n, gradient=faint if n >= 5 else None, update=False) for n in range(10)])
+    assert gist(found) == [("vanishing_gradient", "warning", 0, 5, "Functional.linear.0.forward", None)]

@@ -185,16 +185,29 @@ class _Step:
         found += unseen
         # An operator's argument is the same weight as an earlier one if it has its values and no update of its own.
         seen: set[int] = set()
+        results: dict[str, list[int]] = {}  # of the backward calls, by their forward calls
+        for at in np.flatnonzero(~forward & ~after & ~self._module & self._output).tolist():
+            results.setdefault(forward_name(tensors[at].node), []).append(at)
         names = {at: name for name, at in named.items()}
         weights: list[tuple[int, int | None, int | None, int | None]] = []
         for at in sorted(found):
             if at in names or at in updates or values[at] not in seen:
                 applied, update = updates.get(at, (None, None))
-                weights.append((at, gradients.get(names.get(at, "")), applied, update))
+                raw = gradients.get(names.get(at, ""))
+                if raw is None and applied is None and not self._module[at]:
+                    raw = self._derivative_by(rows, at, results.get(tensors[at].node, []))
+                weights.append((at, raw, applied, update))
             else:
                 self.certain = False
             seen.add(values[at])
         return weights
+
+    def _derivative_by(self, rows: Rows, weight: int, results: list[int]) -> int | None:
+        """The one result of a backward call that has the weight's shape. They come in any order, some transposed."""
+        layouts = self._calls.catalog.layouts
+        shape = sorted(layouts[rows["layout"][weight]].shape)
+        fitting = [at for at in results if sorted(layouts[rows["layout"][at]].shape) == shape]
+        return fitting[0] if len(fitting) == 1 else None
 
     def _writes(self, after: NDArray[np.bool_]) -> Iterator[tuple[int, int]]:
         """The target and the result of each call that the optimizer makes in place."""

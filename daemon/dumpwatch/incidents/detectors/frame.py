@@ -120,6 +120,9 @@ class Frame:
         places[tensors] = -1
         self.training = not parts.has_backward or self.flowing[parts.backward].max() >= 0
         if self.non_finite.any():
+            # A stored mask passes for a frozen weight, and its minus infinity is no ruin.
+            masks = self.rows["flags"][self.values] & table.NON_FINITE == table.NEG_INF
+            self.values[masks & ~parts.trained] = -1
             self.ruined = bool(self.non_finite[self.loss_row] or self.non_finite[self.values].any())
             self.overflowed = bool(self.non_finite[self.gradients].any())
 

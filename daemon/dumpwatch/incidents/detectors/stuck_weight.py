@@ -31,6 +31,8 @@ class Memory(State):
     """The most that a weight's extreme has moved in one step."""
     previous: int = 0
     """The iteration of the last step."""
+    skipped: bool = False
+    """Whether its update was. msprobe shows that only in the next step's weights."""
 
 
 class StuckWeight(Detector[StuckWeightLimits, Memory]):
@@ -56,9 +58,11 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
         known += shown
 
         rates = frame.magnitudes[frame.rates]
+        skipped = frame.overflowed or state.skipped
+        state.skipped = frame.graph.recorded and _was_skipped(frame)
         wrong = same & (frame.gradients >= 0)
         if wrong.any():
-            wrong &= _should_move(frame, rates, highest_rate, pace, moved.any()) & (not frame.overflowed)
+            wrong &= _should_move(frame, rates, highest_rate, pace, moved.any()) & (not skipped)
             # Warm-up may yet reach a rate that moves it. Where the dump hides the rate, the other weights betray it.
             rising = np.where(rates == rates, rates > highest_rate, pace > state.pace)
             fading = (rates < last_rate) & (rates <= LOW_RATE * highest_rate)
@@ -81,6 +85,11 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
         due &= (lost >= min(LOST_UPDATES, self.limits.patience)) & (shown | self.is_open(state))
         if self.begins(state, frame, due):
             self.open(state, _finding(frame, state, due))
+
+
+def _was_skipped(frame: Frame) -> bool:
+    """A skipped step has no applied gradients to show the overflow, but its backward pass does."""
+    return bool(frame.non_finite[frame.flowing[frame.parts.backward]].any() and frame.updates.max() < 0)
 
 
 def _should_move(frame: Frame, rates: Floats, highest_rate: Floats, pace: float, others_moved: bool) -> Mask:
