@@ -133,3 +133,9 @@ def test_tensor_dump_starts_again_with_its_counter_and_not_with_the_daemon(dump,
     live.restart()
     status = live.settle()
     assert (status.checked.tensors, [(each.execution, each.iteration) for each in status.incidents]) == (13, [(1, 3)])
+
+
+def test_statistics_saved_under_another_letter_case_do_not_go_unnoticed(dump):
+    file = statistics(dump.train(1), 1)
+    file.rename(file.with_name("Statistic.CSV"))
+    assert [each.reason for each in checked(dump.root).unreadable] == ["rename it to statistic.csv, in lower case"]

@@ -193,3 +193,14 @@ def test_an_action_that_fails_is_counted(dump, tmp_path, script, message):
         dump.train(1, bad_from=0)
         daemon.logged(message)
         assert daemon.metric("dumpwatch_action_errors_total") == 1
+
+
+def test_a_sample_that_takes_longer_than_its_interval(dump, tmp_path):
+    dump.train(1)
+    stages = [{"op_id": number, "op_type": "MapOp", "rows": 1} for number in range(200)]
+    for rank in range(32):
+        (dump.root / f"pipeline_counters_{rank}.json").write_text(json.dumps({"version": 1, "time": 1, "ops": stages}))
+    (tmp_path / "c.toml").write_text("[pipeline]\nsample_seconds = 0.01")
+    with Daemon(tmp_path / "state", dump.root, "--config", tmp_path / "c.toml") as daemon:
+        until(lambda: daemon.metric("dumpwatch_pipeline_rows_total") == 32 * 200)
+        assert daemon.stop() == 0

@@ -188,6 +188,8 @@ class _TensorFiles:
             again[name] = _UNMAPPED  # its line may be half written
         elif name.lower().endswith(".npy"):
             self._lasting[name] = _MISNAMED
+        elif name.lower() == statistic.FILE != name:
+            self._lasting[name] = Problem("unreadable", f"rename it to {statistic.FILE}, in lower case")
         elif _RAW.fullmatch(name):
             self._lasting[name] = _HEADERLESS
         return no_records()

@@ -232,4 +232,4 @@ class Watch:
                 engine.outside = pace.update(
                     time.monotonic(), progress, len(engine.scanner.backlog), self._sampler.status
                 )
-            await anyio.sleep(began + settings.sample_seconds - time.monotonic())
+            await anyio.sleep(max(REST_SECONDS / 2, began + settings.sample_seconds - time.monotonic()))
