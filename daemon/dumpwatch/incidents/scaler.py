@@ -22,6 +22,8 @@ def overflow(
 ) -> None:
     """Count a step whose gradients overflowed. One that is not over changes no verdict."""
     series, weights = memory.series, _weights(step, graph)
+    if series and memory.period and not graph.recorded and not (graph.marks(step.rows) & UPDATE).any():
+        weights = series.weights  # no update ran; with no graph file, a batch or a scale may pass for a weight
     if series and whole and _is_broken(memory, series, step, scale, weights):
         end(memory)
         series = None
@@ -94,9 +96,7 @@ def _is_broken(memory: Memory, series: Series, step: Step, scale: float | None, 
 
 def _weights(step: Step, graph: Graph) -> float:
     trained = graph.marks(step.rows) & (HOLDS_WEIGHT | TRAINED) == HOLDS_WEIGHT | TRAINED
-    # With no graph file, a scale or a counter of the user's own passes for a weight, and changes in a skipped step.
-    arrays = trained & (step.rows["count"] > 1)
-    return float(np.nansum(np.unique(step.rows["l2"][arrays if arrays.any() else trained])))
+    return float(np.nansum(np.unique(step.rows["l2"][trained])))
 
 
 def _is_persistent(memory: Memory, series: Series) -> bool:
