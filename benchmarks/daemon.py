@@ -17,29 +17,38 @@ IDLE_SECONDS = 15
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    yield latency(scratch)
+    yield latency(scratch, restarts=False)
+    yield latency(scratch, restarts=True)
     yield from beside_a_job(scratch)
     yield from long_run(scratch)
     yield from calls(scratch)
 
 
-def latency(scratch: Path) -> Result:
-    """Each trial is a new start of a job, in which a weight is ruined after a random pause."""
-    dump, chance, delays = Dump(scratch / "latency"), random.Random(1), []
-    with Daemon(scratch / "latency-state", dump.train(1).root) as daemon:
-        for _ in range(TRIALS):
+def latency(scratch: Path, restarts: bool) -> Result:
+    """In each trial a job trains a little, pauses at random, and then writes an infinity into its next iteration."""
+    dump, chance, delays, iteration = Dump(scratch / f"latency{restarts}"), random.Random(1), [], 0
+    with Daemon(scratch / f"latency-state{restarts}", dump.train(1).root) as daemon:
+        for trial in range(TRIALS):
             dump.time += 10_000_000
-            dump.train(chance.randrange(2, 5))
-            time.sleep(chance.uniform(0, 0.6))
-            known = max((each["id"] for each in daemon.incidents()), default=0)
-            dump.write(chance.choice([4, 5]), "Exp-op2", [float("inf"), 1])
+            first = 0 if restarts else iteration + 1
+            iteration = first + chance.randrange(6, 9)
+            for number in range(first, iteration):
+                dump.write(number, f"Exp-op{100 + trial - 1}", [1.0])
+                dump.step(number)
+            time.sleep(chance.uniform(0, 1.6))
+            dump.write(iteration, node := f"Exp-op{100 + trial}", [float("inf"), 1])
             start = time.perf_counter()
-            while not any(each["id"] > known for each in daemon.incidents()):
-                time.sleep(0.003)
+            while not any(each["node"] == node for each in daemon.incidents()):
+                time.sleep(0.005)
             delays.append((time.perf_counter() - start) * 1000)
     worst = statistics.quantiles(delays, n=100, method="inclusive")[98]
     ours = f"median {statistics.median(delays):.0f} ms, 99th percentile {worst:.0f} ms"
-    return Result("from a bad file's close to its incident in the API", ours, "", "250 ms", worst <= 250)
+    work = (
+        "the same, in folders that a restarted job reuses"
+        if restarts
+        else "from a bad file's close to its incident in the API"
+    )
+    return Result(work, ours, "", "250 ms", worst <= 250)
 
 
 def beside_a_job(scratch: Path) -> Iterator[Result]:

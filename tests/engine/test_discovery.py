@@ -264,3 +264,13 @@ def test_faults_that_were_there_before_are_not_fresh(dump, live, tmp_path):
         fresh = [other.engine.is_fresh(incident) for incident in other.settle().incidents]
         other.close()
     assert fresh == [False]
+
+
+def test_a_new_tensor_in_a_reused_folder_belongs_to_the_new_execution(dump):
+    dump.train(2).write(2, "Log-op7", NAN)
+    dump.time += 5_000_000
+    dump.train(2).write(2, "Log-op8", NAN)
+    assert [(each.node, each.execution, each.state) for each in checked(dump.root).incidents] == [
+        ("Log-op7", 0, "closed"),
+        ("Log-op8", 1, "open"),
+    ]

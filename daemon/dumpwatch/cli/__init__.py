@@ -1,5 +1,6 @@
 """The command line. Commands import the heavy libraries only when they run, so that `--help` is instant."""
 
+import gc
 import importlib
 from typing import Any
 
@@ -46,3 +47,5 @@ class Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Watch tensor dumps and name the operator where a fault began."""
+    # Readers make many small objects at once and no cycles, so the default of 700 only wastes time.
+    gc.set_threshold(50_000)

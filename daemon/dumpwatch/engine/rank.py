@@ -25,7 +25,10 @@ CHECKPOINT_STEPS = 64
 
 
 class Rank:
-    def __init__(self, number: int, root: str, store: RunStore, totals: RankTotals, heads: list[Head]) -> None:
+    def __init__(
+        self, number: int, root: str, store: RunStore, totals: RankTotals, heads: list[Head], previews: bool
+    ) -> None:
+        """Without `previews` the judge sees a step only when it is over."""
         self.number = number
         self.totals = totals
         self.previous = {key: (os.fsdecode(path), part, at) for key, (path, part, at) in totals.previous.items()}
@@ -35,6 +38,7 @@ class Rank:
         """Whether the judge has something to see."""
         self.checkpoint_rows = 1
         self._root = root
+        self._previews = previews
         self._store = store
         self._rows: dict[int, list[Rows]] = {}
         """By step: all its rows, for the steps that are not settled or have just grown."""
@@ -119,7 +123,11 @@ class Rank:
             self._maybe_checkpoint(judge, head)
         self._judged, self._redo = over, None
         self.due = over + 1 < len(heads)
-        if over < len(heads) and (start < over or self._previewed != (heads[over].id, heads[over].rows)):
+        if (
+            self._previews
+            and over < len(heads)
+            and (start < over or self._previewed != (heads[over].id, heads[over].rows))
+        ):
             head = heads[over]
             judge.preview(self._step(head, missing, None if head.id in self._found_in else graph))
             self._previewed = (head.id, head.rows)

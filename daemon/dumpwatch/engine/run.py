@@ -50,7 +50,9 @@ class Engine:
         self.outside: Sequence[Incident] = ()
         """The stalls and stragglers that hold now. Any thread may assign it."""
         self.ranks = {
-            number: Rank(number, run.path, store, totals, [head for _, head in store.heads(number)])
+            number: Rank(
+                number, run.path, store, totals, [head for _, head in store.heads(number)], previews=not finished
+            )
             for number, totals in store.ranks()
         }
         self.behind = True
@@ -149,7 +151,7 @@ class Engine:
 
     def _rank(self, number: int) -> Rank:
         if number not in self.ranks:
-            self.ranks[number] = Rank(number, self.run.path, self.store, RankTotals(), [])
+            self.ranks[number] = Rank(number, self.run.path, self.store, RankTotals(), [], previews=not self._finished)
         return self.ranks[number]
 
     def _measure_here(self, job: Job) -> Measured:

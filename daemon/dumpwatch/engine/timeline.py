@@ -75,6 +75,8 @@ class Timeline:
         # An asynchronous writer finishes one iteration while it begins the next.
         for earlier in range(index - 2, max(index - LOOK_BACK, 0) - 1, -1):
             head = heads[earlier]
+            if heads[earlier + 1].restart:
+                break
             if folder in head.folders:
                 near = segment.start <= max(head.end, heads[earlier + 1].end) + PAUSE
                 return head if near and (segment.asks is not None or not self._overlaps(head, segment)) else None

@@ -27,10 +27,13 @@ def bind(address: str) -> socket.socket:
         raise ConfigError(f"--web.listen-address {address}: write HOST:PORT, such as 127.0.0.1:19470")
     host = host.strip("[]")
     try:
-        return socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listening = socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError) as error:
         why = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise ConfigError(f"cannot listen on {address}: {why}; choose another with --web.listen-address") from error
+    # Connections inherit this. Without it, each answer on a kept connection waits 40 ms for an acknowledgement.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
 
 
 class _Connection(H11Protocol):

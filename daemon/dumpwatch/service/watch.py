@@ -70,7 +70,7 @@ class Watch:
         self._woken = anyio.Event()
         self._polling_thread: int | None = None
         """The CPU clock of the thread that is inside a poll."""
-        self._hung = False
+        self._hung = self._hurried = False
         self._hint: str | None = None
         self._hint_at = 0.0
         self._hint_is_for_empty = True
@@ -176,7 +176,9 @@ class Watch:
             return IDLE_SECONDS, folders, critical
         least, most = WRITING_SECONDS
         pause = most if scanner.problem else min(max(least, PAUSE_FACTOR * (time.thread_time() - began)), most)
-        return REST_SECONDS if more and pause < most else pause, folders, critical
+        # A step that has just begun is judged by the next poll, so that one comes at once, but only every other time.
+        self._hurried = more and not self._hurried
+        return 0 if self._hurried else pause, folders, critical
 
     def _current(self) -> tuple[Engine, Keeper]:
         run, config, engine = self.run, self.config, self._engine
