@@ -274,3 +274,12 @@ def test_a_new_tensor_in_a_reused_folder_belongs_to_the_new_execution(dump):
         ("Log-op7", 0, "closed"),
         ("Log-op8", 1, "open"),
     ]
+
+
+def test_graph_files_that_are_copied_last_still_count(dump, live, samples):
+    source = samples("zoo") / "stuck_weight"
+    shutil.copytree(source, dump.root, ignore=shutil.ignore_patterns("graphs"))
+    live.poll()
+    shutil.copytree(source / "rank_0/graphs", dump.root / "rank_0/graphs")
+    assert findings(live.settle()) == findings(checked(source))
+    assert [incident.kind for incident in live.status.incidents] == ["stuck_weight"]

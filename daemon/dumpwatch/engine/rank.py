@@ -55,6 +55,7 @@ class Rank:
         """The first of them that it must see again."""
         self._previewed: tuple[int, int] | None = None
         self._since_checkpoint = 0.0
+        self._graph_files: int | None = None
 
     @property
     def settled(self) -> bool:
@@ -112,6 +113,11 @@ class Rank:
             over += 1
         if quiet:
             over = len(heads)
+        if over and (quiet or self._graph_files is None) and not self.replayable_from:
+            # A copy may bring the graph files after the tensors, whose roles were then only guessed.
+            before, self._graph_files = self._graph_files, graph.look_again()
+            if before is not None and before < self._graph_files:
+                self._revisit(0)
         start, replayed = self._judged, 0
         if self._redo is not None:
             start, replayed = self._rewind(judge, self._redo), self._judged

@@ -141,6 +141,14 @@ class Graph:
                 self._known[rows["tensor"]] = True
             self._pending = [(folder, piece) for folder, piece in self._pending if self._is_new(piece)]
 
+    @_locked
+    def look_again(self) -> int:
+        """Search for graph files now, and tell how many could be read."""
+        if self._recorded is not False:
+            return 0
+        self._stale = True
+        return len(self._mindspore().program.files)
+
     def _is_new(self, rows: Rows) -> bool:
         if len(self._known) < len(self._tensors):
             self._known = np.append(self._known, np.zeros(len(self._tensors) - len(self._known), bool))
