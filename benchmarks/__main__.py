@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...]` prints a Markdown table per benchmark. Run it on an otherwise idle machine."""
+"""`python -m benchmarks [NAME...]` prints a Markdown table. Run it on an otherwise idle machine."""
 
 import importlib
 import os
@@ -28,8 +28,9 @@ def main() -> None:
         if "model name" in line
     )
     print(f"{next(names, platform.machine())}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print("\n| Work | dumpwatch | Baseline | Target | |\n|---|---|---|---|---|")
     for name in sys.argv[1:] or SPEED:
-        print(f"\n### {name}\n\n| Work | dumpwatch | Baseline | Target | |\n|---|---|---|---|---|", flush=True)
+        print(f"| **{name}** | | | | |", flush=True)
         # MindSpore refuses a dump path with a dot, and `mkdtemp` makes none.
         with tempfile.TemporaryDirectory(prefix="dumpwatch-") as scratch:
             for result in importlib.import_module(f"benchmarks.{name}").run(Path(scratch)):
