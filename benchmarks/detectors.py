@@ -21,7 +21,11 @@ from dumpwatch.incidents import Judge, Settings
 from dumpwatch.incidents.detectors import Detectors
 
 ITERATIONS = 6
-TIMED = {Judge: ("settle", "preview", "incidents", "checkpoint"), Graph: ("learn", "look_again"), Detectors: ("settle",)}
+TIMED = {
+    Judge: ("settle", "preview", "incidents", "checkpoint"),
+    Graph: ("learn", "look_again"),
+    Detectors: ("settle",),
+}
 
 
 @contextmanager
