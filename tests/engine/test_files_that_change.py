@@ -139,3 +139,13 @@ def test_statistics_saved_under_another_letter_case_do_not_go_unnoticed(dump):
     file = statistics(dump.train(1), 1)
     file.rename(file.with_name("Statistic.CSV"))
     assert [each.reason for each in checked(dump.root).unreadable] == ["rename it to statistic.csv, in lower case"]
+
+
+def test_tensors_that_are_out_of_place_in_an_iteration_do_not_look_healthy(dump):
+    folder = dump.step(0)[0].parent
+    put(folder / "converted/a.npy", npy([math.nan]))
+    put(folder / "notes/readme.txt", "no tensor")
+    put(folder / f"Add.Add-op1.1.1.{TIME}.bin", operator_file([], [on_device(np.ones(2, np.float32))]))
+    status = checked(dump.root)
+    names = sorted(each.path.rpartition("/")[2] for each in status.unreadable)
+    assert (status.verdict, names) == ("unchecked", [f"Add.Add-op1.1.1.{TIME}.bin", "converted"])

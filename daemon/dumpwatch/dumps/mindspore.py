@@ -1,5 +1,6 @@
 """One iteration folder of MindSpore: tensor files, Ascend's operator files and overflow records, and statistics."""
 
+import glob
 import os
 import re
 import zlib
@@ -36,6 +37,8 @@ _UNMAPPED = Problem(
     "so its operator is unknown",
 )
 _MISNAMED = Problem("unreadable", "its name is not TYPE.NAME.TASK.STREAM.TIME.IO.SLOT.FORMAT[.DTYPE].npy")
+_SUFFIXED = Problem("unreadable", "Ascend's operator files have no suffix; remove the .bin")
+_NESTED = Problem("unreadable", "it is a folder of tensors inside an iteration; move them up, or out of the dump")
 _HEADERLESS = Problem("unreadable", "raw .bin files of MindSpore 1.x cannot be read; dump .npy files instead")
 
 
@@ -192,6 +195,14 @@ class _TensorFiles:
             self._lasting[name] = Problem("unreadable", f"rename it to {statistic.FILE}, in lower case")
         elif _RAW.fullmatch(name):
             self._lasting[name] = _HEADERLESS
+        elif name.endswith(".bin") and ascend.parse_name(name.removesuffix(".bin")):
+            self._lasting[name] = _SUFFIXED
+        elif (
+            name not in (statistic.FILE, grammar.MAPPING)
+            and not name.isdecimal()
+            and any(glob.iglob("*.npy", root_dir=path))
+        ):
+            self._lasting[name] = _NESTED  # numbered folders, as in debug_files, are read in their own right
         return no_records()
 
     def _operator_records(self, name: ascend.OperatorName, path: str) -> Records:
