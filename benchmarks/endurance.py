@@ -18,7 +18,7 @@ def run(scratch: Path) -> Iterator[Result]:
 
 
 def kills(scratch: Path) -> Result:
-    from faults import kill_at_random
+    from tests.support.faults import kill_at_random
 
     dump = Dump(scratch / "killed")
     counted, files = kill_at_random(dump, scratch / "killed-state", KILLS, seed=2), len(list(dump.root.rglob("*.npy")))

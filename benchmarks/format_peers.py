@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.harness import COMMAND, Result, peer
 from dumpwatch.dumps import ascend, overflow
 from dumpwatch.stats.arrays import read_array
-from tests import dump_files as files
+from tests.support import dump_files as files
 
 SCRIPTS = Path(__file__).parent / "peers"
 

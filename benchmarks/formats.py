@@ -11,7 +11,7 @@ from benchmarks.harness import COMMAND, Result, best_seconds, peer, run_process
 from dumpwatch import table
 from dumpwatch.dumps.jobs import Job
 from dumpwatch.dumps.measure import measure
-from tests import dump_files
+from tests.support import dump_files
 
 CSV_TENSORS, CSV_ITERATIONS = 5_000, 200
 TENSOR_FILES, TENSOR_BYTES = 32, 8 << 20

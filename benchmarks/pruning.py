@@ -24,7 +24,7 @@ def run(scratch: Path) -> Iterator[Result]:
 
 
 def kills(scratch: Path) -> Result:
-    from evidence_kit import kill_while_keeping
+    from tests.support.snapshots import kill_while_keeping
 
     snapshots, folders = kill_while_keeping(Dump(scratch / "killed"), scratch / "killed-state", KILLS, seed=2)
     work = f"`kill -9` {KILLS} times: {snapshots} in the middle of a snapshot, {folders} of a deletion"

@@ -2,16 +2,12 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import SHARED, peer
-
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-
-from kit import Daemon, Dump, npy, until
+from tests.support.kit import Daemon, Dump, npy, until
 
 __all__ = ["Daemon", "Dump", "cpu_seconds", "memory_megabytes", "numpy_loop", "synthetic", "transformer", "until"]
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from drive import checked
-from kit import COMMAND, Dump, check, dumpwatch, npy
+from tests.support.kit import COMMAND, Dump, check, dumpwatch, npy
+from tests.support.live import checked
 
 
 def one_line(done, status):

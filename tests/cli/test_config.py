@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dumpwatch import config
 from dumpwatch.errors import ConfigError
 from dumpwatch.settings import numbers, size_bytes
-from kit import dumpwatch
+from tests.support.kit import dumpwatch
 
 
 def load(tmp_path, text):

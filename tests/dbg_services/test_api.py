@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from dumpwatch.dbg_services import DbgServices, Parameter, TensorData, TensorInfo, WatchpointHit, tree
-from kit import ROOT, Dump, npy, until
+from tests.support.kit import ROOT, Dump, npy, until
 
 
 @pytest.fixture

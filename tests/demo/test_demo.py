@@ -12,7 +12,7 @@ import pytest
 
 from dumpwatch.demo import data, network
 from dumpwatch.demo.network import FEATURES, MILESTONE, Network
-from kit import COMMAND, dumpwatch, until
+from tests.support.kit import COMMAND, dumpwatch, until
 
 ANY_PORT = ("--web.listen-address", "127.0.0.1:0")
 

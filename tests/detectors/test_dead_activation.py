@@ -5,7 +5,7 @@ import pytest
 
 from dumpwatch import table
 from dumpwatch.graph import Role
-from staged import Stage
+from tests.support.staged import Stage
 
 ZEROS = np.zeros(8)
 

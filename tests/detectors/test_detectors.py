@@ -14,8 +14,8 @@ from dumpwatch.errors import ConfigError
 from dumpwatch.incidents.detectors import DETECTORS, Detectors, Settings
 from dumpwatch.model import Trends
 from dumpwatch.settings import convert
-from kit import ROOT
-from staged import WEIGHTS, Stage
+from tests.support.kit import ROOT
+from tests.support.staged import WEIGHTS, Stage
 
 FAULTS = {
     "spike": {"loss": 1e5},

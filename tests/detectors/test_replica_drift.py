@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from staged import Stage
+from tests.support.staged import Stage
 
 
 def own(rank, step):

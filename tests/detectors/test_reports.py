@@ -2,8 +2,8 @@
 
 import pytest
 
-from drive import Live, checked, findings
-from numpy_training import Training
+from tests.support.live import Live, checked, findings
+from tests.support.numpy_training import Training
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from staged import Stage
+from tests.support.staged import Stage
 
 
 @pytest.mark.parametrize("reported", [False, True])

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from staged import WEIGHTS, Stage
+from tests.support.staged import WEIGHTS, Stage
 
 
 def everywhere(size):

@@ -1,6 +1,6 @@
 import pytest
 
-from drive import Live
+from tests.support.live import Live
 
 
 @pytest.fixture

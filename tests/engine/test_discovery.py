@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from drive import Live, checked, findings
 from dumpwatch.engine import backlog, scanner
-from kit import Dump, npy
+from tests.support.kit import Dump, npy
+from tests.support.live import Live, checked, findings
 
 NAN = [1.0, float("nan")]
 

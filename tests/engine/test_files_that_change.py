@@ -5,9 +5,19 @@ import math
 import numpy as np
 import pytest
 
-from drive import checked, findings
-from dump_files import DEFAULT_HEADER, TIME, call, dump_json, on_device, operator_file, probed, pt, statistic_line
-from kit import npy
+from tests.support.dump_files import (
+    DEFAULT_HEADER,
+    TIME,
+    call,
+    dump_json,
+    on_device,
+    operator_file,
+    probed,
+    pt,
+    statistic_line,
+)
+from tests.support.kit import npy
+from tests.support.live import checked, findings
 
 
 def put(path, data):

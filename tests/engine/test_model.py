@@ -9,8 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
-from drive import Live
-from kit import Dump, npy
+from tests.support.kit import Dump, npy
+from tests.support.live import Live
 
 
 class Scanning(RuleBasedStateMachine):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from drive import Live, checked, findings
+from tests.support.live import Live, checked, findings
 
 PIECE = 97
 

@@ -9,7 +9,7 @@ import trustme
 from click.testing import CliRunner
 
 from dumpwatch.cli import main
-from kit import Daemon, Dump, dumpwatch, until
+from tests.support.kit import Daemon, Dump, dumpwatch, until
 
 
 def run(*arguments, **variables):

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from drive import Live
-from dump_files import on_device, operator_file
 from dumpwatch import rdr
 from dumpwatch.cli import main
 from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.evidence import copies
 from dumpwatch.evidence.writer import Order, Writer
-from evidence_kit import record, snapshots
-from kit import Dump
+from tests.support.dump_files import on_device, operator_file
+from tests.support.kit import Dump
+from tests.support.live import Live
+from tests.support.snapshots import record, snapshots
 
 
 class Recorded:

@@ -9,12 +9,12 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drive import Live
 from dumpwatch.cli import main
 from dumpwatch.cli.history import BARS, WIDTH, spark
 from dumpwatch.engine import history
 from dumpwatch.table import ROW
-from kit import Dump
+from tests.support.kit import Dump
+from tests.support.live import Live
 
 CONV = "Default_net_conv1-Conv2d_Conv2D-op0"
 

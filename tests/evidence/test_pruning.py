@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from drive import Live
-from dump_files import DEFAULT_HEADER, call, dump_json, probed, pt, statistic_line
 from dumpwatch.config import Prune
 from dumpwatch.evidence.disk import Keeper
-from kit import Daemon, Dump, require, until
+from tests.support.dump_files import DEFAULT_HEADER, call, dump_json, probed, pt, statistic_line
+from tests.support.kit import Daemon, Dump, require, until
+from tests.support.live import Live
 
 
 class Kept(Live):

@@ -10,8 +10,8 @@ import time
 import numpy as np
 import pytest
 
-from evidence_kit import kill_while_keeping, record, snapshots
-from kit import Daemon, Dump, dumpwatch, until
+from tests.support.kit import Daemon, Dump, dumpwatch, until
+from tests.support.snapshots import kill_while_keeping, record, snapshots
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import dump_files as files
-from dump_files import TIME, on_device, operator_file
 from dumpwatch import table
 from dumpwatch.dumps import ascend
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.stats.arrays import read_array
-from folders import Folder, kinds
+from tests.support import dump_files as files
+from tests.support.dump_files import TIME, on_device, operator_file
+from tests.support.folders import Folder, kinds
 
 NAME = f"Conv2D.Default_Conv2D-op1.12.3.{TIME}"
 RECORD = f"Opdebug.Node_OpDebug.99.1.{TIME + 5}"

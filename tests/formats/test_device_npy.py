@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-import dump_files as files
-from measuring import assert_agrees, raw_npy, run
+from tests.support import dump_files as files
+from tests.support.measuring import assert_agrees, raw_npy, run
 
 
 def dumped(folder, layout, shape, device):

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dump_files import DEFAULT_HEADER, TIME, statistic_line
 from dumpwatch.dumps import names
 from dumpwatch.model import Tensor
-from folders import Folder, kinds
-from kit import npy
+from tests.support.dump_files import DEFAULT_HEADER, TIME, statistic_line
+from tests.support.folders import Folder, kinds
+from tests.support.kit import npy
 
 
 def file_name(node, time, tail="output.0.DefaultFormat"):

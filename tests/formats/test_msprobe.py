@@ -4,13 +4,13 @@ from math import inf, nan
 
 import pytest
 
-from dump_files import call, dump_json, probed
 from dumpwatch import table
 from dumpwatch.dumps import msprobe_json
 from dumpwatch.errors import IncompleteError
 from dumpwatch.table import FINITENESS_UNKNOWN, INF_UNKNOWN, NAN, NEG_INF, POS_INF
-from folders import Folder, kinds
-from kit import npy
+from tests.support.dump_files import call, dump_json, probed
+from tests.support.folders import Folder, kinds
+from tests.support.kit import npy
 
 FILE = "dump.json"
 BACKWARD = {"input": [probed()], "output": [probed()]}

@@ -3,12 +3,12 @@ import os
 import numpy as np
 import pytest
 
-import dump_files
 from dumpwatch.dumps.survey import records_below
 from dumpwatch.errors import ConfigError
 from dumpwatch.table import Catalog
-from folders import Folder, kinds
-from kit import npy
+from tests.support import dump_files
+from tests.support.folders import Folder, kinds
+from tests.support.kit import npy
 
 ONES = np.ones(3, np.float32)
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import dump_files
 from dumpwatch.dumps import pt
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.stats.arrays import read_array
-from folders import Folder
+from tests.support import dump_files
+from tests.support.folders import Folder
 
 STORAGE = np.arange(200, dtype=np.float32)
 PICKLE = dump_files.pt_pickle(STORAGE, 0, [200], [1])

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dump_files import DEFAULT_HEADER, LEADING, TIME, statistic_line
 from dumpwatch import table
 from dumpwatch.dumps import statistic
 from dumpwatch.table import FINITENESS_UNKNOWN, INF_UNKNOWN, NAN, NEG_INF, POS_INF
-from folders import Folder, kinds
+from tests.support.dump_files import DEFAULT_HEADER, LEADING, TIME, statistic_line
+from tests.support.folders import Folder, kinds
 
 FILE = "statistic.csv"
 CLEAN = DEFAULT_HEADER + "".join(

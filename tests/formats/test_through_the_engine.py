@@ -6,10 +6,10 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-import dump_files as files
-from drive import Live, checked, findings
-from dump_files import TIME, call, dump_json, on_device, probed
-from kit import npy
+from tests.support import dump_files as files
+from tests.support.dump_files import TIME, call, dump_json, on_device, probed
+from tests.support.kit import npy
+from tests.support.live import Live, checked, findings
 
 ONES = np.ones((1, 3, 2, 2), np.float32)
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drive import checked
 from dumpwatch.graph import Role
 from dumpwatch.graph.calls import signatures
 from dumpwatch.incidents import Judge
 from dumpwatch.model import Tensor
-from graph_files import NODES, graph_text, write_graph
-from training import INF, NAN, Court, alarms, backward, forward, gist, op, parameter, record, tensor
+from tests.support.court import INF, NAN, Court, alarms, backward, forward, gist, op, parameter, record, tensor
+from tests.support.graph_files import NODES, graph_text, write_graph
+from tests.support.live import checked
 
 NAMES = [name.partition(".")[2] for name in NODES]
 MATMUL, MASKING, SOFTMAX, ADD, LOSS, HELPER, GRADIENT, UPDATE = NAMES

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.model import Layout, Tensor
-from graph_files import NODES, write_graph
-from training import INF, NAN, Court
+from tests.support.court import INF, NAN, Court
+from tests.support.graph_files import NODES, write_graph
 
 KERNELS = [
     *NODES,

@@ -10,7 +10,7 @@ from dumpwatch import incidents, settings, table
 from dumpwatch.errors import ConfigError
 from dumpwatch.model import Hit, Incident, Tensor
 from dumpwatch.table import StepHits
-from training import INF, NAN, Court, alarms, gist, op, parameter
+from tests.support.court import INF, NAN, Court, alarms, gist, op, parameter
 
 
 def bare(a=1.0, b=2.0, weight=0.5):

@@ -7,9 +7,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from drive import Live, checked, findings
 from dumpwatch.incidents import Judge
-from training import Court, alarms, gist
+from tests.support.court import Court, alarms, gist
+from tests.support.live import Live, checked, findings
 
 ZOO = [
     *("healthy_plain", "healthy_causal_mask", "healthy_loss_scale", "healthy_frozen_warmup"),

@@ -2,8 +2,8 @@
 
 import pytest
 
-from drive import checked
-from training import INF, NAN, alarms, backward, forward, gist, record, tensor
+from tests.support.court import INF, NAN, alarms, backward, forward, gist, record, tensor
+from tests.support.live import checked
 
 
 def training_step(n, middle=None, *, batch=None, loss=None, gradient=None, scale=None, update=True, after=None):

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from distributed import LocalCluster
 
-from drive import checked, findings
 from dumpwatch import batch, config
 from dumpwatch.batch import cluster as dask
 from dumpwatch.errors import ConfigError
-from kit import check, dumpwatch, free_port
+from tests.support.kit import check, dumpwatch, free_port
+from tests.support.live import checked, findings
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@ import re
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from drive import checked
 from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.metrics import Collector
-from kit import ROOT
+from tests.support.kit import ROOT
+from tests.support.live import checked
 
 
 def scrape(status):

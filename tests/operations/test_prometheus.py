@@ -12,7 +12,7 @@ import httpx
 import pytest
 import yaml
 
-from kit import ROOT, Daemon, free_port, require, until
+from tests.support.kit import ROOT, Daemon, free_port, require, until
 
 SHIPPED = ROOT / "config/prometheus"
 

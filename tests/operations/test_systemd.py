@@ -1,7 +1,7 @@
 import shutil
 import subprocess
 
-from kit import dumpwatch, require
+from tests.support.kit import dumpwatch, require
 
 
 def test_the_unit_is_valid_and_hardened(tmp_path):

@@ -8,7 +8,7 @@ import trustme
 
 from dumpwatch.errors import ConfigError
 from dumpwatch.service.exposure import Exposure
-from kit import Daemon
+from tests.support.kit import Daemon
 
 PATHS = ("/", "/metrics", "/-/healthy", "/-/ready", "/api/v1/runs", "/api/v1/incidents")
 

@@ -13,8 +13,8 @@ import time
 
 import pytest
 
-from faults import Job, agrees_with_check, kill_at_random
-from kit import Daemon, Dump, until
+from tests.support.faults import Job, agrees_with_check, kill_at_random
+from tests.support.kit import Daemon, Dump, until
 
 # Root reads and writes whatever the modes say, unless it gives that up.
 AS_OWNER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dumpwatch.service import globs
-from kit import Daemon, Dump, dumpwatch, npy, until
+from tests.support.kit import Daemon, Dump, dumpwatch, npy, until
 
 LARGE = '[[watchpoint]]\nname = "large"\ncondition = "too_large"\nmax_gt = 100\n'
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-import dump_files as files
 from dumpwatch.throughput.sampler import Sampler
 from dumpwatch.throughput.status import Settings
-from faults import gist
-from kit import Daemon, Dump, dumpwatch, until
+from tests.support import dump_files as files
+from tests.support.faults import gist
+from tests.support.kit import Daemon, Dump, dumpwatch, until
 
 MEMORY = 600 << 20
 SECONDS = 60

@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 from dumpwatch.dumps.jobs import Answer, Ask, Change
 from dumpwatch.stats.records import BLOCK
 from dumpwatch.stats.reduction import SEGMENT
-from measuring import assert_agrees, run, saved
+from tests.support.measuring import assert_agrees, run, saved
 
 TOLERANCES = ((1e-5, 1e-8), (0.0, 0.0), (0.5, 1.0), (2.0, -1.0))
 

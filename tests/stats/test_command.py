@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from dumpwatch.cli import main
-from kit import Dump, dumpwatch
-from measuring import raw_npy, saved
+from tests.support.kit import Dump, dumpwatch
+from tests.support.measuring import raw_npy, saved
 
 
 def stats(*arguments):

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import dumpwatch
-from measuring import run, saved
+from tests.support.measuring import run, saved
 
 SCRIPT = """
 import sys
-from measuring import run
+from tests.support.measuring import run
 print(run(*sys.argv[1:]).rows.tobytes().hex(), "numba" in sys.modules)
 """
 SMALL_SCRIPT = """
@@ -24,7 +24,7 @@ print(kernel("questions", "count_in_range", "int8").address > 0, "numba" in sys.
 
 
 def start(script, *arguments, package=None, **variables):
-    search = os.pathsep.join(map(str, filter(None, [package, Path(__file__).parent.parent])))
+    search = os.pathsep.join(map(str, filter(None, [package, Path(__file__).parents[2]])))
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"PYTHONPATH": search, **{name: str(value) for name, value in variables.items()}}
     command = [sys.executable, "-B", "-c", script, *map(str, arguments)]

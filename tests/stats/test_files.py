@@ -23,8 +23,8 @@ from dumpwatch.stats.arrays import read_array, read_bytes
 from dumpwatch.stats.records import SLOTS
 from dumpwatch.stats.reduction import Reduction
 from dumpwatch.stats.workspace import workspace
-from kit import npy as npy_bytes
-from measuring import assert_agrees, raw_npy, run, saved
+from tests.support.kit import npy as npy_bytes
+from tests.support.measuring import assert_agrees, raw_npy, run, saved
 
 VALUES = np.float32([[1, -2, 3], [0, 5, np.inf]])
 

@@ -15,7 +15,7 @@ from dumpwatch.stats import arrays
 from dumpwatch.stats.elements import Elements, strided
 from dumpwatch.stats.reduction import Reduction
 from dumpwatch.stats.workspace import workspace
-from measuring import assert_agrees
+from tests.support.measuring import assert_agrees
 
 
 def stored(folder, data, dtype, shape, axes=None, name="data"):

@@ -12,7 +12,7 @@ from dumpwatch import table
 from dumpwatch.dumps.jobs import Ask
 from dumpwatch.stats.records import BLOCK
 from dumpwatch.stats.reduction import SEGMENT
-from measuring import DTYPES, INTEGERS, assert_agrees, raw_npy, row_of, run, saved
+from tests.support.measuring import DTYPES, INTEGERS, assert_agrees, raw_npy, row_of, run, saved
 
 MAX = sys.float_info.max
 NAN, INF = np.nan, np.inf

@@ -9,11 +9,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drive import Live
 from dumpwatch import table
 from dumpwatch.store import Database, RunStore, run
 from dumpwatch.store.schema import Head
-from kit import Dump
+from tests.support.kit import Dump
+from tests.support.live import Live
 
 
 def test_state_of_format_1_opens_whole(dump, tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from pipelines import Run
+from tests.support.pipelines import Run
 
 
 @pytest.fixture

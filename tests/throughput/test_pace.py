@@ -3,7 +3,7 @@ import os
 import pytest
 
 from dumpwatch import probe
-from pipelines import Run, chain, probed
+from tests.support.pipelines import Run, chain, probed
 
 
 def play(run, seconds, *ranks):

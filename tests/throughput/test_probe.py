@@ -12,7 +12,7 @@ import pytest
 
 from dumpwatch import probe
 from dumpwatch.throughput.survey import survey
-from kit import dumpwatch, until
+from tests.support.kit import dumpwatch, until
 
 PRELUDE = "import os, sys, time\nfrom dumpwatch import probe\nprobe.BEAT_SECONDS = 0.02\nfolder = sys.argv[1]\n"
 

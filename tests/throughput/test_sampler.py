@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dumpwatch.errors import ConfigError
 from dumpwatch.settings import convert
 from dumpwatch.throughput import Sampler, Settings
-from pipelines import Run, chain, op, probed, profile
+from tests.support.pipelines import Run, chain, op, probed, profile
 
 
 def rates(run, op_id=0):

@@ -5,8 +5,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from dumpwatch.throughput.metrics import families
 from dumpwatch.throughput.survey import survey
-from kit import dumpwatch
-from pipelines import chain, op, probed, profile
+from tests.support.kit import dumpwatch
+from tests.support.pipelines import chain, op, probed, profile
 
 FULL, EMPTY = [16] * 9 + [3], [0] * 9 + [1]
 
@@ -94,8 +94,8 @@ def test_real_profiles_get_their_truth(samples, tree):
     assert json.loads(result.stdout)["ranks"][0]["bottleneck"] == {"op_id": truth, "op_type": "MapOp"}
 
 
-def test_every_public_profile_is_read_and_none_is_long_enough_to_judge(samples):
-    found = survey(str(samples("mindspore") / "profiling_public"))
+def test_every_public_profile_is_read_and_none_is_long_enough_to_judge(outside_samples):
+    found = survey(str(outside_samples("mindspore") / "profiling_public"))
     assert ([rank.verdict for rank in found.ranks], found.unreadable) == (["unknown"] * 4, [])
     assert {each.rate for rank in found.ranks for each in rank.ops} == {None}
 

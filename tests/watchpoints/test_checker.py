@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from dumpwatch import table
 from dumpwatch.model import Hit
-from kit import Dump
-from watchpoint_cases import EVERY_CONDITION, tensors
-from watchpoint_kit import Bench, model
+from tests.support.kit import Dump
+from tests.support.watchpoint_cases import EVERY_CONDITION, tensors
+from tests.support.watchpoint_model import Bench, model
 
 UNDECIDED = {"the known statistics do not decide it": 1}
 

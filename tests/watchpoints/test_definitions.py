@@ -9,7 +9,7 @@ from dumpwatch import shipped
 from dumpwatch.errors import ConfigError
 from dumpwatch.graph import Role
 from dumpwatch.watchpoints import Watchpoint, conditions, definitions, parse, reference
-from kit import ROOT
+from tests.support.kit import ROOT
 
 
 def one(**table):

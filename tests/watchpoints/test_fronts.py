@@ -8,12 +8,12 @@ from pathlib import Path
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from drive import Live
 from dumpwatch import batch, config
 from dumpwatch.dbg_services import DbgServices, Parameter
-from kit import Dump, npy
-from watchpoint_cases import EVERY_CONDITION, tensors
-from watchpoint_kit import IDS, model
+from tests.support.kit import Dump, npy
+from tests.support.live import Live
+from tests.support.watchpoint_cases import EVERY_CONDITION, tensors
+from tests.support.watchpoint_model import IDS, model
 
 ITERATIONS = (0, 1, 3)
 NODES = ("Add-op0", "fc1.weight")

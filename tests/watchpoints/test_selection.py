@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dumpwatch.graph import Role
 from dumpwatch.watchpoints.patterns import Name, Patterns, flatten
-from watchpoint_kit import Bench
+from tests.support.watchpoint_model import Bench
 
 CONV = "Default/net/conv1-Conv2d/Conv2D-op0"
 FLAT = "Default_net_conv1-Conv2d_Conv2D-op0"

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from drive import Live
 from dumpwatch import config
 from dumpwatch.engine import Engine
 from dumpwatch.engine.overview import Overview
 from dumpwatch.model import RunStatus
-from kit import Dump
-from webkit import HOSTILE, ONSET, overview_of, serving, train, view_of
+from tests.support.kit import Dump
+from tests.support.live import Live
+from tests.support.web import HOSTILE, ONSET, overview_of, serving, train, view_of
 
 LARGE = {"watchpoint": [{"name": "large", "condition": "too_large", "nodes": ["MatMul*"], "max_gt": 2.45}]}
 PARAMETERS = {

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from kit import Daemon, Dump, dumpwatch, require
-from webkit import HOSTILE_RUN, ONSET, SHOWN, train
+from tests.support.kit import Daemon, Dump, dumpwatch, require
+from tests.support.web import HOSTILE_RUN, ONSET, SHOWN, train
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

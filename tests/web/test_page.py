@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from drive import Live
 from dumpwatch import batch, config, throughput
 from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.errors import ConfigError
 from dumpwatch.model import Checked, DiskStatus, Incident, RecorderStatus, RunStatus, Snapshot
 from dumpwatch.web import export, page, wording
-from kit import Dump
-from webkit import HOSTILE, HOSTILE_RUN, ONSET, SHOWN, Html, overview_of, serving, train, view_of
+from tests.support.kit import Dump
+from tests.support.live import Live
+from tests.support.web import HOSTILE, HOSTILE_RUN, ONSET, SHOWN, Html, overview_of, serving, train, view_of
 
 STAGES = [("BatchOp", [1], 0), ("<i>MapOp", [2], 0), ("GeneratorOp", [], 16)]
 

@@ -6,7 +6,7 @@ from dumpwatch import batch, config
 from dumpwatch.model import Incident, Tensor
 from dumpwatch.web import spread
 from dumpwatch.web.spread import State
-from kit import Dump
+from tests.support.kit import Dump
 
 INF, NAN = np.inf, np.nan
 

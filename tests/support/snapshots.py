@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from kit import Daemon, until
+from tests.support.kit import Daemon, until
 
 
 def snapshots(folder, trigger=None):

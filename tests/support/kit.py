@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).parent.parent
-SHARED = ROOT.parent / "shared"
+ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "dumpwatch"]
 
 

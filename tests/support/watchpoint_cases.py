@@ -9,7 +9,7 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from watchpoint_kit import COMPARISONS
+from tests.support.watchpoint_model import COMPARISONS
 
 _QUARTERS = st.integers(-8, 8).map(lambda number: number / 4)
 _BETWEEN = _QUARTERS.map(lambda number: number + math.pi / 100)

@@ -1,11 +1,11 @@
-"""A job that keeps writing while the daemon is abused. `benchmarks/faults.py` runs the same, for longer."""
+"""A job that keeps writing while the daemon is abused. `benchmarks/endurance.py` runs the same, for longer."""
 
 import random
 import signal
 import threading
 import time
 
-from kit import Daemon, check, until
+from tests.support.kit import Daemon, check, until
 
 
 class Job(threading.Thread):

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: writers of dumps, drivers of the product, and plain models of it."""
