@@ -17,7 +17,8 @@ from pathlib import Path
 
 from benchmarks.harness import peer
 from benchmarks.models import plan
-from dumpwatch import batch, config
+from dumpwatch import config
+from dumpwatch.runs import finished
 
 NON_FINITE = ("non_finite", "persistent_overflow")
 
@@ -54,11 +55,11 @@ def is_origin(truth, iteration, rank, node):
 
 def score_dumpwatch(dump, truth):
     """Counts to add up, and the incidents that would have paged."""
-    with batch.check(str(dump), config.parse({}, dump)) as report:
+    with finished.check(str(dump), config.parse({}, dump)) as report:
         status = report.status
     if status.unreadable or not status.checked.tensors:
         raise SystemExit(f"{dump} was not checked whole: {status.problem or status.unreadable[0]}")
-    pages = [incident for incident in status.incidents if incident.pages]
+    pages = [incident for incident in status.incidents if incident.is_alert]
     if truth.get("healthy"):
         return Counter(runs=1, alarms=bool(pages)), pages
     found = [page for page in pages if page.kind == truth["kind"] and page.iteration >= truth["iterations"][0]][:1]

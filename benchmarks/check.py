@@ -6,7 +6,8 @@ from pathlib import Path
 
 from benchmarks.harness import COMMAND, Result, best_seconds, run_process
 from benchmarks.workloads import numpy_loop, synthetic, transformer
-from dumpwatch import batch, config
+from dumpwatch import config
+from dumpwatch.runs import finished
 
 USUAL = {"iterations": 20, "files": 1000, "elements": 1024, "ranks": 1}
 
@@ -15,7 +16,7 @@ def seconds(root: Path, repeats: int = 3, **settings) -> float:
     """Without the start of the process."""
 
     def work() -> None:
-        with batch.check(str(root), config.parse(settings, root)) as report:
+        with finished.check(str(root), config.parse(settings, root)) as report:
             assert report.status.checked.tensors and not report.status.unreadable
 
     return best_seconds(work, repeats)

@@ -15,10 +15,12 @@ from msgspec.structs import replace
 
 from benchmarks.harness import COMMAND, Result, run_process
 from benchmarks.workloads import transformer
-from dumpwatch import batch, config
+from dumpwatch import config
 from dumpwatch.graph import Graph
-from dumpwatch.incidents import Judge, Settings
-from dumpwatch.incidents.detectors import Detectors
+from dumpwatch.incidents import Judge
+from dumpwatch.incidents.detectors import Detectors, parse
+from dumpwatch.runs import finished
+from dumpwatch.sources import known
 
 ITERATIONS = 6
 TIMED = {
@@ -73,15 +75,16 @@ def run(scratch: Path) -> Iterator[Result]:
 def measure(root: Path) -> Iterator[Result]:
     whole = min(run_process([*COMMAND, "check", root])[0] for _ in range(3))
     seconds, steps = Counter(), []
-    with stopwatch(seconds, steps), batch.check(str(root), config.parse({}, root)) as report:
-        graphs = report.view.graphs
+    with stopwatch(seconds, steps), finished.check(str(root), config.parse({}, root)) as report:
+        reader = report.view.reader
     judging = seconds[Judge] + seconds[Graph]  # the judge's time includes the detectors'
     added = judging / (whole - judging)
     work = f"graph, judge and detectors in `check`, {len(steps)} iterations of the real transformer"
     ours = f"add {added:.0%} ({judging * 1000:.0f} ms, {seconds[Detectors] * 1000:.0f} of them in the detectors)"
     yield Result(work, ours, f"{whole - judging:.2f} s for the rest", "15%", added <= 0.15)
 
-    early, late = memory_after(Detectors(graphs.calls.catalog, graphs, Settings()), steps, (1000, 10_000))
+    graphs = known.graphs(reader.root, reader.catalog)
+    early, late = memory_after(Detectors(reader.catalog, graphs, parse({})), steps, (1000, 10_000))
     work = "the detectors' memory for one rank of it"
     ours, baseline = f"{late / 1000:.0f} kB after 10,000 iterations", f"{early / 1000:.0f} kB after 1,000"
     yield Result(work, ours, baseline, "flat", late <= 1.25 * early)

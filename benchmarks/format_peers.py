@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import COMMAND, Result, peer
-from dumpwatch.dumps import ascend, overflow
+from dumpwatch.sources.mindspore import overflow
 from dumpwatch.stats.arrays import read_array
+from dumpwatch.tensorfiles import ascend
 from tests.support import dump_files as files
 
 SCRIPTS = Path(__file__).parent / "peers"

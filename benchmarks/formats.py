@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.harness import COMMAND, Result, best_seconds, peer, run_process
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Job
-from dumpwatch.dumps.measure import measure
+from dumpwatch.tensorfiles.jobs import Job
+from dumpwatch.tensorfiles.measure import measure
 from tests.support import dump_files
 
 CSV_TENSORS, CSV_ITERATIONS = 5_000, 200

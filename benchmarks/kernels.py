@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.harness import COMMAND, Result, run_process
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Ask, Job
-from dumpwatch.dumps.measure import measure
+from dumpwatch.tensorfiles.jobs import Ask, Job
+from dumpwatch.tensorfiles.measure import measure
 
 FILE_BYTES = 8 << 20
 OTHER_TYPES = ("float64", "int64", "int32", "int16", "int8", "bool")

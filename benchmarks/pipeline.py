@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import COMMAND, Result, peer
-from dumpwatch.throughput import Pace, Sampler, Settings
+from dumpwatch.pipeline import Pace, Sampler, Settings
 
 RANKS, OPERATORS = 64, 20
 PIPELINES = [

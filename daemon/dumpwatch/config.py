@@ -9,8 +9,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from dumpwatch import incidents, throughput, watchpoints
-from dumpwatch.errors import ConfigError, printable
+from dumpwatch import incidents, watchpoints
+from dumpwatch.errors import ConfigError, UnreadableError, printable
+from dumpwatch.files import text
+from dumpwatch.incidents import detectors
+from dumpwatch.pipeline import Settings as PipelineSettings
 from dumpwatch.settings import Numbers, Section, convert, numbers, size_bytes
 
 MAX_FILE_BYTES = 4 << 20
@@ -96,8 +99,8 @@ class _File(Section, frozen=True, kw_only=True):
     run: tuple[Run, ...] = ()
     watchpoint: tuple[dict[str, Any], ...] = ()
     ignore: tuple[incidents.Ignore, ...] = ()
-    detectors: incidents.Settings = field(default_factory=incidents.Settings)
-    pipeline: throughput.Settings = field(default_factory=throughput.Settings)
+    detectors: dict[str, Any] = field(default_factory=dict)
+    pipeline: PipelineSettings = field(default_factory=PipelineSettings)
     history: History = History()
     rdr: Rdr = Rdr()
     action: Action | None = None
@@ -110,7 +113,7 @@ class Config(Struct, frozen=True, kw_only=True):
     watchpoints: tuple[watchpoints.Watchpoint, ...]
     ignores: tuple[incidents.Ignore, ...]
     detectors: incidents.Settings
-    pipeline: throughput.Settings
+    pipeline: PipelineSettings
     history: History
     rdr: Rdr
     action: Action | None
@@ -121,18 +124,16 @@ def load(file: str | os.PathLike[str] | None = None, folders: Sequence[str] = ()
     if file is None:
         return parse({}, Path(), folders)
     try:
-        with open(file, encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
+        with open(file, "rb") as stream:  # it may be a pipe, as from the shell's `<(...)`
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
             raise ConfigError(f"larger than {MAX_FILE_BYTES >> 20} MiB, so this is hardly a configuration file")
-        return parse(tomllib.loads(text), Path(file).absolute().parent, folders)
+        return parse(tomllib.loads(text(content)), Path(file).absolute().parent, folders)
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}; `dumpwatch config example` prints one to start from") from error
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{file}: not UTF-8 text; save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{file}: not valid TOML: {error}") from error
-    except ConfigError as error:
+    except (ConfigError, UnreadableError) as error:
         raise ConfigError(f"{file}: {error}") from error
 
 
@@ -155,7 +156,7 @@ def parse(raw: dict[str, Any], base: Path, folders: Sequence[str] = ()) -> Confi
         runs=tuple(runs),
         watchpoints=watchpoints.parse(list(file.watchpoint)),
         ignores=file.ignore,
-        detectors=file.detectors,
+        detectors=detectors.parse(file.detectors),
         pipeline=file.pipeline,
         history=file.history,
         rdr=replace(file.rdr, path=_absolute(base, file.rdr.path)) if file.rdr.path else file.rdr,

@@ -2,16 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector as BaseCollector
 
 from dumpwatch import __version__
-from dumpwatch.engine.overview import Overview, RunView
-from dumpwatch.model import SEVERITIES, Incident, Kind, RankStatus
-from dumpwatch.throughput import metrics as pipeline
+from dumpwatch.model import SEVERITIES, Incident, RankStatus
+from dumpwatch.pipeline import metrics as pipeline
+from dumpwatch.runs import Overview, RunView
 
 MAX_DESCRIBED = 10
 """Open incidents per run in `dumpwatch_incident_info`."""
@@ -109,7 +108,7 @@ class Collector(BaseCollector):
         yield from _incidents(
             {run: [i for i in view.status.incidents if i.state == "open"] for run, view in runs.items()}
         )
-        yield from pipeline.families({run: view.sampler.status for run, view in runs.items() if view.sampler})
+        yield from pipeline.families({run: view.pipeline for run, view in runs.items() if view.pipeline})
 
 
 def _family(name: str, text: str, labels: Iterable[str], samples: Iterable[tuple[Iterable[object], Value]]) -> Metric:
@@ -138,14 +137,13 @@ def _watchpoints(runs: dict[str, RunView]) -> Iterator[Metric]:
 
 def _incidents(runs: dict[str, list[Incident]]) -> Iterator[Metric]:
     counts = Counter((run, each.kind, each.severity) for run, incidents in runs.items() for each in incidents)
-    keys = [(run, kind, severity) for run in runs for kind in get_args(Kind) for severity in SEVERITIES]
-    # A zero for every kind would be 33 series a run; those that exist make `> 0` and `sum` work from the start.
-    keys = [key for key in keys if key in counts or key[1] == "non_finite"]
+    # A zero for every kind would be dozens of series a run. Those of one kind make `> 0` and `sum` work from the start.
+    keys = sorted({*counts, *((run, "non_finite", severity) for run in runs for severity in SEVERITIES)})
     yield _family("incidents_open", "Open incidents.", ["run", "kind", "severity"], [(k, counts[k]) for k in keys])
     described = [
         (each, [str("" if (value := getattr(each, name)) is None else value)[-MAX_LABEL:] for name in _DESCRIBING])
         for incidents in runs.values()
-        for each in sorted((i for i in incidents if i.pages), key=lambda i: i.severity != "critical")[:MAX_DESCRIBED]
+        for each in sorted((i for i in incidents if i.is_alert), key=lambda i: i.severity != "critical")[:MAX_DESCRIBED]
     ]
     text = f"Where an open warning or critical incident began; at most {MAX_DESCRIBED} a run."
     yield _family("incident_info", text, _DESCRIBING, [(labels, 1) for _, labels in described])

@@ -7,19 +7,6 @@ from msgspec import Struct
 Severity = Literal["info", "warning", "critical"]
 Cause = Literal["computed", "batch", "weights", "unknown"]
 Direction = Literal["input", "output"]
-Kind = Literal[
-    "non_finite",
-    "persistent_overflow",
-    "operator_overflow",
-    "spike",
-    "dead_activation",
-    "vanishing_gradient",
-    "stuck_weight",
-    "replica_drift",
-    "stall",
-    "straggler",
-    "watchpoint",
-]
 
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
@@ -118,7 +105,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     id: int = 0
     run: str = ""
     state: Literal["open", "closed"] = "open"
-    kind: Kind
+    kind: str
+    """The name of a row of `kinds.KINDS`."""
     severity: Severity
     rank: int
     graph: int = 0
@@ -155,7 +143,8 @@ class Incident(Struct, frozen=True, kw_only=True):
         return self.iteration if self.first_iteration is None else self.first_iteration
 
     @property
-    def pages(self) -> bool:
+    def is_alert(self) -> bool:
+        """Whether a person should look."""
         return self.severity != "info"
 
 
@@ -230,6 +219,14 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     scanned_at: float = 0.0
     problem: str | None = None
     """Why the run cannot be read, or has nothing to check."""
+    awaited: bool = False
+    """Whether the problem is only that the job has yet to write."""
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether something that should have been checked was not."""
+        blind = any(watchpoint.problem for watchpoint in self.watchpoints)
+        return bool(not self.checked.tensors or self.unreadable_now or self.missing_ranks or self.problem or blind)
 
 
 class DiskStatus(Struct, frozen=True, kw_only=True):

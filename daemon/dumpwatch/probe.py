@@ -377,39 +377,46 @@ def _function_name(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _instrument(dataset: Any, job: _Job, site: object) -> None:
-    config = sys.modules["mindspore.dataset"].config
-    iterator = sys.modules["mindspore.dataset.engine.iterators"].Iterator
+def _batched(node: Any) -> int:
+    """How many rows of the source make one row of this stage."""
+    size = getattr(node, "batch_size", 1) if type(node).__name__.endswith("BatchDataset") else 1
+    return (max(1, size) if isinstance(size, int) else 32) * max(map(_batched, node.children), default=1)
 
-    def batched(node: Any) -> int:
-        size = getattr(node, "batch_size", 1) if type(node).__name__.endswith("BatchDataset") else 1
-        return (max(1, size) if isinstance(size, int) else 32) * max(map(batched, node.children), default=1)
+
+def _stage_of(node: Any, job: _Job, key: tuple[object, ...]) -> _Stage:
+    """Describe one operator of a MindSpore dataset, and put the counters into it."""
+    config = sys.modules["mindspore.dataset"].config
+    kind = type(node).__name__.removesuffix("Dataset")
+    attribute = {"Filter": "predicate", "Batch": "per_batch_map"}.get(kind, "")
+    function = getattr(node, attribute, None)
+    functions = node.operations if kind == "Map" else [function] if function else []
+    name = "predicate" if kind == "Filter" else ", ".join(map(_function_name, functions))
+    stage = job.stage((*key, name), f"{_OP_TYPES.get(kind, kind)}Op", name)
+    parallel = kind in ("Map", "Batch", "Filter") or not node.children
+    stage.workers = int(node.num_parallel_workers or (config.get_num_parallel_workers() if parallel else 1))
+    if kind.endswith("Batch") and isinstance(node.batch_size, int) and node.batch_size > 0:
+        stage.rows_per_row = node.batch_size
+    elif stage.op_type in _KEEP_ROWS:
+        stage.rows_per_row = 1
+    if kind == "Map":
+        stage.map = stage.map or _Map(job, stage.workers, config.get_prefetch_size(), _batched(node))
+        # The list may be the user's own, and shared between maps.
+        node.callbacks = [*node.callbacks, stage.map]
+    elif function:
+        timed = _Function(function)
+        timed.cells = stage.function.cells if stage.function else timed.cells
+        stage.function = timed
+        setattr(node, attribute, timed)
+    return stage
+
+
+def _instrument(dataset: Any, job: _Job, site: object) -> None:
+    iterator = sys.modules["mindspore.dataset.engine.iterators"].Iterator
 
     def visit(node: Any, parent: _Stage | None, place: tuple[int, ...]) -> None:
         stage = getattr(node, "_dumpwatch_stage", None)
         if stage is None:
-            kind = type(node).__name__.removesuffix("Dataset")
-            attribute = {"Filter": "predicate", "Batch": "per_batch_map"}.get(kind, "")
-            function = getattr(node, attribute, None)
-            functions = node.operations if kind == "Map" else [function] if function else []
-            name = "predicate" if kind == "Filter" else ", ".join(map(_function_name, functions))
-            stage = job.stage((site, place, name), f"{_OP_TYPES.get(kind, kind)}Op", name)
-            parallel = kind in ("Map", "Batch", "Filter") or not node.children
-            stage.workers = int(node.num_parallel_workers or (config.get_num_parallel_workers() if parallel else 1))
-            if kind.endswith("Batch") and isinstance(node.batch_size, int) and node.batch_size > 0:
-                stage.rows_per_row = node.batch_size
-            elif stage.op_type in _KEEP_ROWS:
-                stage.rows_per_row = 1
-            if kind == "Map":
-                stage.map = stage.map or _Map(job, stage.workers, config.get_prefetch_size(), batched(node))
-                # The list may be the user's own, and shared between maps.
-                node.callbacks = [*node.callbacks, stage.map]
-            elif function:
-                timed = _Function(function)
-                timed.cells = stage.function.cells if stage.function else timed.cells
-                stage.function = timed
-                setattr(node, attribute, timed)
-            node._dumpwatch_stage = stage
+            stage = node._dumpwatch_stage = _stage_of(node, job, (site, place))
         if parent and parent.job is stage.job and stage not in parent.lineage():
             stage.parent = stage.parent or parent
         for index, child in enumerate(node.children):

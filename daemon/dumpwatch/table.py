@@ -1,5 +1,6 @@
 """The table that every source fills: one row of statistics per tensor, in a NumPy structured array."""
 
+import bisect
 import math
 import sys
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,6 +11,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from dumpwatch.model import Hit, Layout, Observation, Statistics, Tensor
+from dumpwatch.roles import Declaration
 
 COUNTS = ("count", "nan", "pos_inf", "neg_inf", "zero", "negative", "positive")
 MOMENTS = ("min", "max", "mean", "abs_mean", "sd", "l2")
@@ -116,12 +118,35 @@ def renumber(ids: NDArray[Any], values: Iterable[T], target: Interned[T]) -> NDA
 
 
 class Catalog:
-    """The tensors and layouts of one run. Their numbers are stored, so they hold across restarts."""
+    """The tensors and layouts of one run, and the source of each tensor. All of it is stored across restarts."""
 
     def __init__(self, tensors: Iterable[Tensor] = (), layouts: Iterable[Layout] = ()) -> None:
         self.tensors = Interned(tensors)
         self.layouts = Interned(layouts)
         self.layouts.id(Layout("unknown", ()))  # number 0, which blank rows carry
+        self.spans: list[tuple[int, str]] = [(0, "")]
+        """Each has the number of a tensor, and the name of the source of all tensors from there to the next span."""
+        self.declarations: dict[int, Declaration] = {}
+        self.declared: list[int] = []
+        """Tensors in the order in which their declarations were made or changed."""
+
+    def expect(self, source: str) -> None:
+        """The tensors that are added from now on are this source's."""
+        start, current = self.spans[-1]
+        if source != current:
+            # The list is replaced whole, since other threads may be reading it.
+            earlier = self.spans if start < len(self.tensors) else self.spans[:-1]
+            continues = earlier and earlier[-1][1] == source
+            self.spans = earlier if continues else [*earlier, (len(self.tensors), source)]
+
+    def source_of(self, tensor: int) -> str:
+        spans = self.spans
+        return spans[bisect.bisect_right(spans, tensor, key=lambda span: span[0]) - 1][1]
+
+    def declare(self, tensor: int, declaration: Declaration) -> None:
+        if self.declarations.get(tensor) != declaration:
+            self.declarations[tensor] = declaration
+            self.declared.append(tensor)
 
 
 class StepHits(Struct, frozen=True):
@@ -146,6 +171,11 @@ class Step(Struct, frozen=True, kw_only=True):
     """By watchpoint name, for those that hit."""
     missing: int = 0
     """Records that are unreadable or still being written."""
+
+    @property
+    def folder(self) -> str:
+        """The latest, in which to look for files that describe the step."""
+        return self.folders[-1] if self.folders else ""
 
 
 _SIGNS: tuple[tuple[int, Literal["nan", "+inf", "-inf"]], ...] = ((NAN, "nan"), (POS_INF, "+inf"), (NEG_INF, "-inf"))

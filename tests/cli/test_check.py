@@ -19,7 +19,7 @@ def test_the_report_names_the_origin_and_the_last_good_iteration(dump):
     done = dumpwatch("check", dump.train(5, bad_from=3).root)
     assert done.returncode == 1
     assert done.stdout.splitlines()[-1] == (
-        "CRITICAL: 1 incident. It began at Exp-op2, iteration 3, rank 0. Last good iteration: 2."
+        "CRITICAL: NaN or infinity began in iteration 3 on rank 0, at Exp-op2. Last good iteration: 2."
     )
 
 
@@ -107,7 +107,7 @@ def test_every_mindspore_sample_gets_its_truth(samples):
     assert len(trees) > 15
     for name, truth in trees.items():
         status, first = checked(root / name), truth["first_bad"]
-        found = [(each.node, each.iteration) for each in status.incidents if each.pages]
+        found = [(each.node, each.iteration) for each in status.incidents if each.is_alert]
         assert found == ([(first["op_name"], first["iteration"])] if first else []), name
         assert bool(status.watchpoints[0].hits) == bool(first), name
         assert status.unreadable == (), name

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from dumpwatch import table
 from dumpwatch.errors import ConfigError
-from dumpwatch.incidents.detectors import DETECTORS, Detectors, Settings
+from dumpwatch.incidents.detectors import Detectors, parse
 from dumpwatch.model import Trends
-from dumpwatch.settings import convert
 from tests.support.kit import ROOT
 from tests.support.staged import WEIGHTS, Stage
 
@@ -33,7 +32,7 @@ def faulty(kind, settings=None):
     return stage.step(8, **FAULTS[kind])
 
 
-@pytest.mark.parametrize("kind", DETECTORS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_each_warns_with_evidence_and_can_be_switched_off(kind):
     found = faulty(kind).finding
     assert (found.kind, found.severity, found.source) == (kind, "warning", "train.py:7")
@@ -41,13 +40,12 @@ def test_each_warns_with_evidence_and_can_be_switched_off(kind):
     assert faulty(kind, {kind: {"enable": False}}).found == []
 
 
-@pytest.mark.parametrize("kind", DETECTORS)
+@pytest.mark.parametrize("kind", FAULTS)
 def test_an_episode_closes_when_the_job_restarts_or_its_detector_is_switched_off(kind):
     assert faulty(kind).restart().step().finding.state == "closed"
     stage = faulty(kind)
-    changed = stage.detectors.changed
-    stage.detectors.reconfigure(convert({kind: {"enable": False}}, Settings))
-    assert stage.finding.state == "closed" and stage.detectors.changed > changed
+    stage.detectors.reconfigure(parse({kind: {"enable": False}}))
+    assert stage.finding.state == "closed"
 
 
 def test_a_restarted_job_has_no_history():
@@ -71,12 +69,12 @@ def test_limits_change_the_verdict():
 )
 def test_a_bad_limit_is_refused_by_name(raw, message):
     with pytest.raises(ConfigError, match=message):
-        convert(raw, Settings, "detectors")
+        parse(raw)
 
 
 def test_the_manual_gives_every_limit_with_its_default():
     example = (ROOT / "docs" / "detectors.md").read_text().partition("```toml")[2].partition("```")[0]
-    assert tomllib.loads(example) == {"detectors": msgspec.to_builtins(Settings())}
+    assert tomllib.loads(example) == {"detectors": msgspec.to_builtins(parse({}))}
 
 
 ODD = st.sampled_from([None, [0.0], [1.0], [1e-20], [1e300], [-1e300, 1e300], [math.nan], [math.inf, 1.0], []])
@@ -92,7 +90,7 @@ def test_going_back_to_a_checkpoint_and_settling_again_changes_nothing(script, d
         for count, rank, event in script:
             stage.step(count, rank, **event)
     cut = data.draw(st.integers(0, len(stage.steps)))
-    first, second = (Detectors(stage.catalog, stage, Settings()) for _ in range(2))
+    first, second = (Detectors(stage.catalog, stage, parse({})) for _ in range(2))
     for step in stage.steps[:cut]:
         first.settle(step)
     for rank in range(2):
@@ -103,19 +101,27 @@ def test_going_back_to_a_checkpoint_and_settling_again_changes_nothing(script, d
     assert second.trends(0) == stage.detectors.trends(0)
 
 
-@pytest.mark.parametrize("checkpoint", [None, b"", b"\xc1", msgspec.msgpack.encode({"version": 99})])
-def test_a_checkpoint_that_cannot_be_read_means_the_beginning(checkpoint):
+def test_no_checkpoint_means_the_beginning():
     stage = faulty("spike")
-    stage.detectors.restore(0, checkpoint)
+    stage.detectors.restore(0, None)
     assert (stage.found, stage.detectors.trends(0)) == ([], Trends())
+
+
+def test_a_state_of_another_shape_still_gives_its_findings():
+    stage = faulty("spike")
+    found, checkpoint = stage.found, stage.detectors.checkpoint(0)
+    state = msgspec.msgpack.decode(checkpoint.states["spike"]) | {"loss": "of another version"}
+    checkpoint.states["spike"] = msgspec.Raw(msgspec.msgpack.encode(state))
+    stage.detectors.restore(0, checkpoint)
+    assert stage.found == found != []
 
 
 def test_memory_does_not_grow_with_steps_or_episodes():
     stage, sizes = Stage(), []
-    for _ in range(150):
+    for _ in range(160):
         stage.step(6).step(loss=1e6)
-        sizes.append(len(stage.detectors.checkpoint(0)))
-    assert max(sizes[75:]) < 1.05 * max(sizes[:75])
+        sizes.append(len(msgspec.msgpack.encode(stage.detectors.checkpoint(0))))
+    assert max(sizes[80:]) < 1.05 * max(sizes[:80])
 
 
 def test_trends_are_those_of_the_latest_training_step():

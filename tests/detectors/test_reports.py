@@ -20,7 +20,7 @@ def pages(root, tmp_path):
         live.restart()
         assert findings(live.settle()) == findings(status)
         live.close()
-        return [incident for incident in status.incidents if incident.pages]
+        return [incident for incident in status.incidents if incident.is_alert]
 
     return verdict
 

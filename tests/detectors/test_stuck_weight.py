@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 
+from dumpwatch.graph.model_graph import Capabilities
 from tests.support.staged import WEIGHTS, Stage
 
 HALF, ONES = np.ones(8, np.float16), np.ones(8)
@@ -92,7 +93,7 @@ def test_rounded_statistics_of_varied_values_prove_nothing():
 
 def test_a_weight_that_is_recorded_before_its_update_is_dated_after_the_skipped_steps():
     stage = Stage()
-    stage.recorded = True
+    stage.shows = Capabilities(weights_before_update=True)
     unapplied = {weight + part: None for weight in WEIGHTS for part in ("_gradient", "_rate")}
     stage.step(3, gain=HALF, gain_before=None, backward=[math.inf], **unapplied).step(8, gain=HALF, gain_before=None)
     assert stage.found == [("stuck_weight", "gain", 3, "open")]

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dumpwatch.engine import backlog, scanner
+from dumpwatch.engine.discovery import backlog, scanner
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
 
@@ -38,7 +38,7 @@ def test_a_file_that_stays_short_is_unreadable_until_it_becomes_whole(dump, live
         dump.step(iteration)
     live.poll()
     assert [file.path for file in live.poll(1.1).unreadable] == [str(path.relative_to(dump.root))]
-    live.cool()
+    live.settle()
     if restart:
         live.restart()
     assert (live.settle().verdict, live.status.unreadable_total) == ("unchecked", 1)
@@ -74,13 +74,13 @@ def test_real_float16_is_whole_at_a_sign(dump, live, sign):
 def test_a_restarted_job_is_a_new_execution_in_the_same_folders(dump, live):
     for iteration in range(12):
         dump.step(iteration, iteration >= 10)
-    live.cool()
+    live.settle()
     dump.time += 30_000_000
     for iteration in range(7):
         dump.step(iteration)
         status = live.poll(0.01)
         assert (status.checked.tensors, status.ranks[0].execution) == (39 + 3 * iteration, 1)
-    assert [(each.iteration, each.state) for each in live.settle().incidents if each.pages] == [(10, "closed")]
+    assert [(each.iteration, each.state) for each in live.settle().incidents if each.is_alert] == [(10, "closed")]
     assert findings(live.status) == findings(checked(dump.root))
 
 
@@ -104,7 +104,7 @@ def test_a_late_file_in_a_finished_folder_is_found_and_nothing_is_recounted(dump
     late = dump.path(2, "Log-op0")
     for iteration in range(2, 12):
         dump.step(iteration)
-    live.cool()
+    live.settle()
     assert ("rank_0", "Net", "0", "2") not in live.engine.scanner.hot
     late.write_bytes(npy(NAN))
     assert findings(live.settle()) == findings(checked(dump.root))
@@ -133,7 +133,7 @@ def test_the_order_of_copying_does_not_change_the_findings(dump, live, tmp_path,
 def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path):
     for iteration in range(10):
         dump.step(iteration)
-    live.cool()
+    live.settle()
     for moved in (dump.root, dump.root / "rank_0"):
         moved.rename(tmp_path / "away")
         live.settle()
@@ -144,7 +144,7 @@ def test_a_run_that_is_moved_away_and_back_is_not_recounted(dump, live, tmp_path
 def test_a_folder_that_is_deleted_and_made_anew_is_read_again(dump, live):
     for iteration in range(8):
         dump.step(iteration)
-    live.cool()
+    live.settle()
     shutil.rmtree(dump.root)
     for iteration in range(8):
         dump.step(iteration, iteration >= 6)
@@ -185,9 +185,9 @@ def test_a_backlog_too_large_to_hold_is_read_in_order_all_the_same(dump, live, m
 def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
     for iteration in range(300):
         dump.write(iteration, "Add-op1", [1.0])
-    live.cool()
+    live.settle()
     live.restart()
-    live.cool()
+    live.settle()
     assert len(live.engine.scanner.hot) <= 6 + scanner.RECENT
     assert live.status.checked.tensors == 300
 
@@ -195,11 +195,11 @@ def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
 def test_deleted_iterations_leave_the_database(dump, live):
     for iteration in range(20):
         dump.step(iteration)
-    live.cool()
+    live.settle()
     for iteration in range(15):
         shutil.rmtree(dump.root / "rank_0/Net/0" / str(iteration))
     assert live.settle().checked.tensors == 60
-    assert len(live.engine.store.cursors()) == 3 + 5
+    assert len(live.reader.cursors()) == 3 + 5
 
 
 @pytest.mark.parametrize("sample", ["mindspore/statistic_all_ms210", "msprobe/torch_two_ranks"])
@@ -219,7 +219,7 @@ def test_an_iteration_with_an_unreadable_file_is_not_the_last_good_one(dump):
 def test_a_backlog_survives_its_folder_being_moved_away(dump, live, tmp_path, moved):
     dump.train(100, bad_from=90)
     while not live.status.checked.tensors:
-        live.engine.poll()
+        live.run.poll()
     assert live.status.backlog
     (dump.root / moved).rename(tmp_path / "away")
     live.poll()
@@ -258,10 +258,10 @@ def test_faults_that_were_there_before_are_not_fresh(dump, live, tmp_path):
     live.poll()
     dump.root.unlink()
     old.root.rename(dump.root)
-    assert not live.engine.is_fresh(live.settle().incidents[0])
+    assert not live.run.is_fresh(live.settle().incidents[0])
     for ranks in ("0", "0-1"):
         other = Live(dump.root, tmp_path / "other", {"run": [{"path": ".", "ranks": ranks}]})
-        fresh = [other.engine.is_fresh(incident) for incident in other.settle().incidents]
+        fresh = [other.run.is_fresh(incident) for incident in other.settle().incidents]
         other.close()
     assert fresh == [False]
 
@@ -283,3 +283,23 @@ def test_graph_files_that_are_copied_last_still_count(dump, live, samples):
     shutil.copytree(source / "rank_0/graphs", dump.root / "rank_0/graphs")
     assert findings(live.settle()) == findings(checked(source))
     assert [incident.kind for incident in live.status.incidents] == ["stuck_weight"]
+
+
+@pytest.mark.parametrize("jump", [86_400, -86_400])
+def test_a_jump_of_the_daemons_own_clock_changes_neither_waiting_nor_counting(live, dump, jump):
+    def save(step, name, content):
+        (dump.root / f"step_{step}").mkdir(parents=True, exist_ok=True)
+        (dump.root / f"step_{step}" / name).write_bytes(content)
+
+    save(0, "x.npy", npy([1])[:-1])
+    assert live.poll().backlog == 1
+    live.clock.offset = jump
+    assert (live.poll().backlog, live.status.unreadable_now) == (1, 0)
+    assert live.settle().unreadable_now == 1
+
+    for step in range(12):
+        save(step, "x.npy", npy([1]))
+    assert live.settle().checked.tensors == 12
+    assert ("step_3",) not in live.engine.scanner.hot
+    save(3, "late.npy", npy([1]))
+    assert live.settle().checked.tensors == 13

@@ -41,13 +41,13 @@ def statistics(dump, iteration, more=""):
 def test_a_finished_csv_that_is_saved_again_or_gains_a_row(dump, live):
     for iteration in range(10):
         statistics(dump, iteration)
-    live.cool()
+    live.settle()
     put(statistics(dump, 3), "")
     live.poll(1)
     statistics(dump, 3)
-    assert live.cool().checked.tensors == 50
+    assert live.settle().checked.tensors == 50
     statistics(dump, 2, statistic_line("B-op9", 20, "nan,nan,nan"))
-    assert findings(live.cool()) == findings(checked(dump.root))
+    assert findings(live.settle()) == findings(checked(dump.root))
     assert live.status.watchpoints[0].hits == 1
 
 
@@ -77,7 +77,7 @@ def test_the_daemon_restarts_while_dump_json_is_rewritten(dump, live, cut):
 def test_an_msprobe_job_that_restarts_with_the_same_first_call_is_followed_at_once(dump, live, steps):
     for step in range(steps):
         put(dump.root / f"step{step}/rank0/dump.json", calls(3))
-    live.cool()
+    live.settle()
     for step in range(2):
         put(dump.root / f"step{step}/rank0/dump.json", calls(3, seed=0.1))
         status = live.poll(0.01)
@@ -113,12 +113,12 @@ def test_a_long_msprobe_step_is_not_unreadable_but_a_short_tensor_is(dump, live)
 def test_an_empty_mount_point_does_not_make_us_forget(dump, live, tmp_path):
     for step in range(8):
         put(dump.root / f"step{step}/rank0/dump.json", calls(3, step))
-    before = live.cool().checked
+    before = live.settle().checked
     dump.root.rename(tmp_path / "away")
     dump.root.mkdir()
-    live.cool()
+    live.settle()
     (tmp_path / "away").replace(dump.root)
-    assert live.cool().checked == before
+    assert live.settle().checked == before
 
 
 def test_the_good_tensor_of_a_partly_unreadable_file_counts_once(dump, live):
@@ -128,7 +128,7 @@ def test_the_good_tensor_of_a_partly_unreadable_file_counts_once(dump, live):
     put(dump.root / f"rank_0/Net/0/2/Add.Add-op1.1.1.{dump.time + 5}", data)
     for iteration in range(3, 12):
         dump.step(iteration)
-    assert [live.cool().checked.tensors for _ in range(3)] == [37] * 3
+    assert [live.settle().checked.tensors for _ in range(3)] == [37] * 3
 
 
 def test_tensor_dump_starts_again_with_its_counter_and_not_with_the_daemon(dump, live):

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 from hypothesis import settings
@@ -62,9 +61,8 @@ class Scanning(RuleBasedStateMachine):
         shutil.rmtree(path.parent) if folder else path.unlink()
         self.whole, self.short = ({p: v for p, v in files.items() if p.exists()} for files in (self.whole, self.short))
 
-    @rule(seconds=st.sampled_from([0.01, 0.1, 2, 6]), real=st.booleans())
-    def poll(self, seconds, real):
-        time.sleep(0.055 * real)  # only then do finished folders go cold
+    @rule(seconds=st.sampled_from([0.01, 0.1, 2, 6]))
+    def poll(self, seconds):
         assert self.live.poll(seconds).checked.tensors <= len(self.examined | self.whole)
 
     @rule()

@@ -27,7 +27,7 @@ def test_the_live_engine_agrees_with_check_and_never_pages_on_a_healthy_run(samp
             (root / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / file, root / file)
             if number % PIECE == 0 or file.name == "dump.json":
-                paged |= any(incident.pages for incident in live.poll().incidents)
+                paged |= any(incident.is_alert for incident in live.poll().incidents)
         expected = findings(checked(source))
         assert findings(live.settle()) == expected, source.name
         assert expected["incidents"] or not paged, source.name

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dumpwatch import table
-from dumpwatch.dumps import ascend
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.stats.arrays import read_array
+from dumpwatch.tensorfiles import ascend
 from tests.support import dump_files as files
 from tests.support.dump_files import TIME, on_device, operator_file
 from tests.support.folders import Folder, kinds

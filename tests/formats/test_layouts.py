@@ -1,6 +1,6 @@
 import pytest
 
-from dumpwatch.dumps import layouts
+from dumpwatch.sources import layouts
 
 
 def parts(path):

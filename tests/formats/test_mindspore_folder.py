@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dumpwatch.dumps import names
 from dumpwatch.model import Tensor
+from dumpwatch.sources.mindspore import names
 from tests.support.dump_files import DEFAULT_HEADER, TIME, statistic_line
 from tests.support.folders import Folder, kinds
 from tests.support.kit import npy

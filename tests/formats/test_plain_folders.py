@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 
-from dumpwatch.dumps.survey import records_below
 from dumpwatch.errors import ConfigError
+from dumpwatch.sources.survey import records_below
 from dumpwatch.table import Catalog
 from tests.support import dump_files
 from tests.support.folders import Folder, kinds

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dumpwatch.dumps import pt
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.stats.arrays import read_array
+from dumpwatch.tensorfiles import pt
 from tests.support import dump_files
 from tests.support.folders import Folder
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dumpwatch import table
-from dumpwatch.dumps import statistic
+from dumpwatch.sources.mindspore import statistic
 from dumpwatch.table import FINITENESS_UNKNOWN, INF_UNKNOWN, NAN, NEG_INF, POS_INF
 from tests.support.dump_files import DEFAULT_HEADER, LEADING, TIME, statistic_line
 from tests.support.folders import Folder, kinds

@@ -33,7 +33,7 @@ def write(path, content):
 
 
 def origins(status):
-    return [(incident.kind, incident.iteration, incident.node) for incident in status.incidents if incident.pages]
+    return [(incident.kind, incident.iteration, incident.node) for incident in status.incidents if incident.is_alert]
 
 
 def operator(result=ONES):

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dumpwatch import config
 from dumpwatch.graph import Role
 from dumpwatch.graph.calls import signatures
-from dumpwatch.incidents import Judge
 from dumpwatch.model import Tensor
+from dumpwatch.runs import finished
 from tests.support.court import INF, NAN, Court, alarms, backward, forward, gist, op, parameter, record, tensor
 from tests.support.graph_files import NODES, graph_text, write_graph
 from tests.support.live import checked
@@ -45,7 +46,7 @@ def output(court, node):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_roles_come_from_the_data_flow(tmp_path, newline):
-    path = write_graph(tmp_path, graph_text().replace("\n", newline))
+    write_graph(tmp_path, graph_text().replace("\n", newline))
     court, graph = learnt(tmp_path)
     expected = {
         "x": Role.BATCH,
@@ -56,7 +57,7 @@ def test_roles_come_from_the_data_flow(tmp_path, newline):
         LOSS: Role.LOSS,
     }
     assert {node: graph.roles()[output(court, node)] for node in expected} == expected
-    assert (graph.loss(), graph.files()) == (output(court, LOSS), [str(path)])
+    assert (graph.loss(), graph.shows.has_edges) == (output(court, LOSS), True)
     assert graph.source(output(court, SOFTMAX)) == "model.py:43"
     assert graph.frame(output(court, SOFTMAX)).code == "x = self.layer(x) / 2"
 
@@ -85,7 +86,7 @@ def test_without_a_graph_file_types_and_equal_values_serve(tmp_path):
     court, graph = learnt(tmp_path)
     (trained,) = (weight for weight in graph.weights() if weight.gradient is not None)
     assert (trained.value, court.catalog.tensors[trained.gradient].slot) == (output(court, "fc_weight"), 3)
-    assert (graph.loss(), graph.files()) == (output(court, LOSS), [])
+    assert (graph.loss(), graph.shows.has_edges) == (output(court, LOSS), False)
 
 
 def test_with_outputs_alone_the_graph_shows_that_the_batch_was_bad(tmp_path):
@@ -117,10 +118,10 @@ def test_a_graph_file_that_is_a_fifo_or_half_written_is_passed_over(tmp_path):
     path = write_graph(tmp_path, graph_text()[:-400])
     os.mkfifo(path.with_name("ms_output_trace_code_graph_1.ir"))
     court, graph = learnt(tmp_path)
-    assert graph.files() == []
+    assert not graph.shows.has_edges
     write_graph(tmp_path)
     court.settle(1, *operators(), folders=("1",))
-    assert graph.files() == [str(path)]
+    assert graph.shows.has_edges
 
 
 @given(
@@ -136,18 +137,17 @@ def test_a_damaged_graph_file_never_raises(tmp_path_factory, edits):
     assert court.incidents()
 
 
-def judged(monkeypatch, root):
-    """The first rank's graph and steps, after `check`."""
-    shown, settle = [], Judge.settle
-    monkeypatch.setattr(Judge, "settle", lambda judge, step: (shown.append((judge, step)), settle(judge, step)))
-    checked(root)
-    return shown[0][0]._graphs.of(0), [step for _, step in shown]
+def judged(root):
+    """The first rank's graph and the rows of its first step, after `check`."""
+    with finished.check(str(root), config.load()) as report:
+        reader = report.view.reader
+        return reader.graph(0), reader.rows(reader.steps(0)[0][1].id)
 
 
 @pytest.mark.parametrize("name", ["diverge_ms20", "diverge_ms210", "half_ms210"])
-def test_in_real_dumps_each_input_equals_the_output_that_the_graph_says_feeds_it(samples, monkeypatch, name):
-    graph, steps = judged(monkeypatch, samples("mindspore") / name)
-    tensors, rows = graph.calls.catalog.tensors, steps[0].rows
+def test_in_real_dumps_each_input_equals_the_output_that_the_graph_says_feeds_it(samples, name):
+    graph, rows = judged(samples("mindspore") / name)
+    tensors = graph.calls.catalog.tensors
     values = dict(zip(rows["tensor"].tolist(), signatures(rows).tolist(), strict=True))
     links = [(i, graph.feeders(i)[tensors[i].slot]) for i in values if tensors[i].io == "input"]
     links = [(i, feeder) for i, feeder in links if feeder >= 0 and tensors[feeder].op_type != "Parameter"]
@@ -156,8 +156,8 @@ def test_in_real_dumps_each_input_equals_the_output_that_the_graph_says_feeds_it
 
 
 @pytest.mark.parametrize("name", ["torch_scaler_healthy", "torch_diverge_v1.3.0", "torch_diverge_tensor"])
-def test_msprobes_records_show_weights_and_the_loss_before_its_scale(samples, monkeypatch, name):
-    graph, _ = judged(monkeypatch, samples("msprobe") / name)
+def test_msprobes_records_show_weights_and_the_loss_before_its_scale(samples, name):
+    graph, _ = judged(samples("msprobe") / name)
     assert [graph.full_name(w.value) for w in graph.weights()] == ["fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"]
     assert all(weight.gradient is not None for weight in graph.weights())
     assert (graph.scale() is not None) == ("scaler" in name)
@@ -175,7 +175,7 @@ def test_operators_alone_show_a_weight_by_its_update(tmp_path, monkeypatch):
         "Tensor.add_.0.forward": forward([gain, gradient], tensor(1.4, 2.6, grad=True)),
     }
     record(tmp_path, 0, calls)
-    graph, _ = judged(monkeypatch, tmp_path)
+    graph, _ = judged(tmp_path)
     tensors, (weight,) = graph.calls.catalog.tensors, graph.weights()
     found = [weight.value, weight.gradient, graph.loss(), *np.flatnonzero(graph.roles() == Role.BATCH)]
     assert [(tensors[i].op_type, tensors[i].slot) for i in found] == [("mul", 0), ("add_", 1), ("sum", 0), ("mul", 1)]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.model import Layout, Tensor
-from tests.support.court import INF, NAN, Court
+from tests.support.court import INF, NAN, Court, number
 from tests.support.graph_files import NODES, write_graph
 
 KERNELS = [
@@ -60,21 +60,28 @@ def test_any_rows_are_judged_and_a_restart_changes_nothing(tmp_path_factory, run
     root = tmp_path_factory.getbasetemp() / f"any_step_{charted}"
     if charted and not root.exists():
         write_graph(root)
-    court = Court(root, ignores=[{"nodes": "*[Ll]og*"}] * ignoring)
+    ignores = [{"nodes": "*[Ll]og*"}] * ignoring
+    court = Court(root, ignores=ignores)
+    # This one goes back to a checkpoint after every step, so all that it knows has passed through one.
+    restored = Court(root, court.catalog, ignores)
     execution = iteration = 0
     for described, rank, advance in run:
         execution, iteration = (execution, max(iteration + advance, 0)) if advance else (execution + 1, 0)
         rows = table.blank(len(described))
         for row, (tensor, flags, value, shape) in zip(rows, described, strict=True):
-            row["tensor"], row["flags"], row["task"] = court.catalog.tensors.id(tensor), flags, tensor.slot - 1
+            row["tensor"], row["flags"], row["task"] = number(court.catalog, tensor), flags, tensor.slot - 1
             row["min"] = row["max"] = row["mean"] = row["l2"] = value
             if shape is not None:
                 row["layout"], row["count"] = court.catalog.layouts.id(Layout("float32", shape)), 4 if shape else 1
         step = table.Step(rank=rank, execution=execution, iteration=iteration, rows=rows)
-        court.show(replace(step, rows=rows[: len(rows) // 2]), whole=False)
-        found = court.show(step)
+        for each in (court, restored):
+            each.show(replace(step, rows=rows[: len(rows) // 2]), whole=False)
+            each.show(step)
+        found = court.stored
         assert len({incident.id for incident in found}) == len(found)
         assert all(incident.summary for incident in found)
         msgspec.json.encode(found)
-        court.judge.restore(rank, court.judge.checkpoint(rank))
-        assert court.incidents() == found
+        assert [replace(each, opened_at=0) for each in restored.stored] == [
+            replace(each, opened_at=0) for each in found
+        ]
+        restored.judge.restore(rank, restored.judge.checkpoint(rank))

@@ -1,5 +1,6 @@
 """Incidents of dumps that have no graph file: how they open, change, join and close."""
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +9,9 @@ from msgspec.structs import replace
 
 from dumpwatch import incidents, settings, table
 from dumpwatch.errors import ConfigError
-from dumpwatch.model import Hit, Incident, Tensor
+from dumpwatch.incidents import detectors
+from dumpwatch.model import Hit, Tensor
+from dumpwatch.pipeline import PipelineStatus
 from dumpwatch.table import StepHits
 from tests.support.court import INF, NAN, Court, alarms, gist, op, parameter
 
@@ -220,7 +223,7 @@ def test_a_reload_silences_an_open_incident_and_only_its_own_kind():
     court = Court()
     court.settle(0, *bare(NAN))
     for kind, severity in (("spike", "warning"), ("non_finite", "info")):
-        court.judge.reconfigure(incidents.Settings(), [incidents.Ignore(nodes="Exp*", kind=kind)], court.watchpoints)
+        court.judge.reconfigure(detectors.parse({}), [incidents.Ignore(nodes="Exp*", kind=kind)], court.watchpoints)
         assert [(i.id, i.severity) for i in court.incidents()] == [(1, severity)]
 
 
@@ -265,12 +268,28 @@ def test_an_overflow_record_names_the_operator_with_its_task_and_stream(value):
     assert gist(court.show(step)) == [("operator_overflow", "warning", 0, 3, "Mul-op2", None)]
 
 
-def test_a_stall_gets_an_id_and_closes_when_it_is_no_longer_given():
+def test_a_stall_keeps_its_id_while_it_lasts_and_the_next_is_another():
     court = Court()
-    stall = Incident(kind="stall", severity="warning", rank=0, iteration=4, node="", op_type="", summary="", sequence=7)
-    assert [(i.id, i.state) for i in court.incidents([stall])] == [(1, "open")]
-    assert [(i.id, i.summary) for i in court.incidents([replace(stall, summary="longer")])] == [(1, "longer")]
-    assert [(i.id, i.state) for i in court.incidents([replace(stall, sequence=8)])] == [(1, "closed"), (2, "open")]
+    court.judge.pace.stall_after_seconds = 10
+
+    def at(second, tensors):
+        court.judge.pace.update(second, {0: (0, tensors, tensors)}, 0, PipelineStatus())
+        return [(each.id, each.kind, each.state) for each in court.incidents()]
+
+    assert at(0, 1) == []
+    assert at(11, 1) == at(20, 1) == [(1, "stall", "open")]
+    assert at(21, 2) == [(1, "stall", "closed")]
+    assert at(40, 2) == [(1, "stall", "closed"), (2, "stall", "open")]
+    court.restart()
+    assert [each.state for each in court.incidents()] == ["closed", "closed"]
+
+
+@pytest.mark.parametrize("checkpoint", [b"", b"\xc1", msgspec.msgpack.encode({"version": 99})])
+def test_a_checkpoint_that_cannot_be_read_means_the_beginning(checkpoint):
+    court = Court()
+    court.settle(0, *bare(1))
+    court.judge.restore(0, checkpoint)
+    assert court.judge.checkpoint(0) == Court().judge.checkpoint(0)
 
 
 def test_a_new_overflow_that_relu_swallows_is_the_origin_of_the_harm_in_its_step():

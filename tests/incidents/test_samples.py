@@ -3,11 +3,15 @@
 import json
 import os
 import random
+import shutil
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from dumpwatch.incidents import Judge
+from dumpwatch import config
+from dumpwatch.runs import finished
+from dumpwatch.table import Step
 from tests.support.court import Court, alarms, gist
 from tests.support.live import Live, checked, findings
 
@@ -44,28 +48,24 @@ OTHERS = {
 }
 
 
-@pytest.fixture
-def check_and_replay(monkeypatch):
+def check_and_replay(root):
     """Gives what `check` finds, having made sure that the same steps give the same in pieces and with restarts."""
-
-    def run(root):
-        shown, settle = {}, Judge.settle
-
-        def note(judge, step):
-            shown[step.rank, step.execution, int(step.rows["sequence"][0]), step.iteration] = judge, step
-            settle(judge, step)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Judge, "settle", note)
-            found = checked(root).incidents
-        steps = [step for _, step in shown.values()]
-        catalog = next(iter(shown.values()))[0]._graphs.calls.catalog
-        ranks = sorted({step.rank for step in steps})
-        for order in {tuple(ranks), tuple(reversed(ranks))}:
-            replay(Court(root, catalog), sorted(steps, key=lambda step: order.index(step.rank)), found)
-        return found
-
-    return run
+    with finished.check(str(root), config.load()) as report:
+        reader, found = report.view.reader, report.status.incidents
+        steps = [
+            Step(
+                rank=rank,
+                execution=header.execution,
+                iteration=header.iteration,
+                rows=reader.rows(header.id),
+                folders=tuple(str(root / os.fsdecode(folder)) for folder in header.folders),
+            )
+            for rank, header in reader.steps()
+        ]
+    ranks = sorted({step.rank for step in steps})
+    for order in {tuple(ranks), tuple(reversed(ranks))}:
+        replay(Court(root, reader.catalog), sorted(steps, key=lambda step: order.index(step.rank)), found)
+    return found
 
 
 def replay(court, steps, expected):
@@ -95,7 +95,7 @@ def replay(court, steps, expected):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_a_run_of_the_zoo_gets_its_truth(samples, check_and_replay, name):
+def test_a_run_of_the_zoo_gets_its_truth(samples, name):
     truth = json.loads((samples("zoo") / "truth.json").read_text())[name]
     found = alarms(check_and_replay(samples("zoo") / name))
     if truth.get("healthy"):
@@ -113,7 +113,7 @@ def test_a_run_of_the_zoo_gets_its_truth(samples, check_and_replay, name):
 
 
 @pytest.mark.parametrize("path", OTHERS)
-def test_a_sample_gets_its_truth(samples, check_and_replay, path):
+def test_a_sample_gets_its_truth(samples, path):
     archive, name = path.split("/")
     truth = OTHERS[path]
     assert gist(check_and_replay(samples(archive) / name)) == ([("non_finite", *truth)] if truth else [])
@@ -144,3 +144,13 @@ def test_the_daemon_agrees_with_check_on_files_that_appear_in_order(samples, tmp
     live.close()
     assert findings(status)["incidents"] == findings(checked(source))["incidents"]
     assert paged == {incident.id for incident in alarms(status.incidents)}
+
+
+@pytest.mark.parametrize("name", ["torch_scaler_healthy", "torch_diverge_statistics", "torch_bad_batch"])
+def test_a_stray_file_beside_a_dump_changes_no_verdict(samples, tmp_path, name):
+    def told(root):
+        return [(each.severity, each.node, each.source, each.summary) for each in checked(root).incidents]
+
+    root = shutil.copytree(samples("msprobe") / name, tmp_path / name)
+    np.save(root / "labels.npy", np.arange(5))
+    assert told(root) == told(samples("msprobe") / name) != []

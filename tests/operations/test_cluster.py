@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from distributed import LocalCluster
 
-from dumpwatch import batch, config
-from dumpwatch.batch import cluster as dask
+from dumpwatch import cluster as dask
+from dumpwatch import config
 from dumpwatch.errors import ConfigError
+from dumpwatch.runs import finished
 from tests.support.kit import check, dumpwatch, free_port
 from tests.support.live import checked, findings
 
@@ -44,7 +45,7 @@ def test_a_worker_that_dies_changes_nothing(cluster, dump):
                 os.kill(victims.pop(), signal.SIGKILL)
             return spread(job)
 
-        with batch.check(str(dump.root), config.load(), measure=measure) as report:
+        with finished.check(str(dump.root), config.load(), measure=measure) as report:
             assert findings(report.status) == findings(checked(dump.root))
 
 
@@ -61,7 +62,7 @@ def test_a_worker_that_cannot_see_the_dump_is_a_clear_error(cluster, dump):
         with (
             pytest.raises(ConfigError, match=r"cannot see .*\.npy"),
             dask.connect(cluster.scheduler_address, "/") as spread,
-            batch.check(ours, config.load(), measure=spread),
+            finished.check(ours, config.load(), measure=spread),
         ):
             pass
     finally:

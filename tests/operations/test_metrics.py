@@ -3,8 +3,8 @@ import re
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.metrics import Collector
+from dumpwatch.runs import Overview, RunView
 from tests.support.kit import ROOT
 from tests.support.live import checked
 

@@ -178,7 +178,7 @@ def test_running_out_of_file_descriptors(dump, tmp_path):
         agrees_with_check(daemon, dump.root)
 
 
-def test_clocks_that_jump(tmp_path):
+def test_a_job_whose_clock_jumps(tmp_path):
     dump = Dump(tmp_path / "dump")
     with Daemon(tmp_path / "state", dump.root) as daemon:
         for iteration, jump in enumerate([0, 86_400, -3_600, 0]):

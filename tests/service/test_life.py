@@ -172,16 +172,21 @@ def test_an_action_fires_once_and_only_for_the_job_that_runs_now(dump, tmp_path)
 
 
 def test_an_action_that_is_added_later_leaves_old_incidents_alone(dump, tmp_path):
-    state = tmp_path / "state"
+    state, heard, other = tmp_path / "state", tmp_path / "heard", Dump(tmp_path / "other")
+    heard.touch()
     with Daemon(state, dump.root) as daemon:
         daemon.logged("waiting for the job")
         dump.train(2, bad_from=1)
         until(lambda: daemon.metric("dumpwatch_snapshots_total", trigger="incident"))
-    with Daemon(state, dump.root, *action(tmp_path, "pass")) as daemon:
-        for iteration in (2, 3):
-            dump.step(iteration, bad=True)
-            daemon.checked(3 * iteration + 3)
-        assert daemon.metric("dumpwatch_actions_total") == 0
+    script = f"open({str(heard)!r}, 'a').write(input() + '\\n')"
+    with Daemon(state, dump.root, other.root, *action(tmp_path, script)) as daemon:
+        dump.step(2, bad=True)
+        daemon.checked(9, "dump")
+        # Actions start in the order of their incidents, so one for the old incident would come before this one's.
+        other.train(2, bad_from=1)
+        until(heard.read_text)
+        assert daemon.metric("dumpwatch_actions_total") == 1
+    assert [json.loads(line)["run"] for line in heard.read_text().splitlines()] == ["other"]
 
 
 @pytest.mark.parametrize(

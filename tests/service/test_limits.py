@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from dumpwatch.throughput.sampler import Sampler
-from dumpwatch.throughput.status import Settings
+from dumpwatch.pipeline.sampler import Sampler
+from dumpwatch.pipeline.status import Settings
 from tests.support import dump_files as files
 from tests.support.faults import gist
 from tests.support.kit import Daemon, Dump, dumpwatch, until

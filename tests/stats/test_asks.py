@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from dumpwatch.dumps.jobs import Answer, Ask, Change
 from dumpwatch.stats.records import BLOCK
 from dumpwatch.stats.reduction import SEGMENT
+from dumpwatch.tensorfiles.jobs import Answer, Ask, Change
 from tests.support.measuring import assert_agrees, run, saved
 
 TOLERANCES = ((1e-5, 1e-8), (0.0, 0.0), (0.5, 1.0), (2.0, -1.0))

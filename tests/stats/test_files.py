@@ -13,16 +13,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dumpwatch import table
-from dumpwatch.dumps import npy
-from dumpwatch.dumps.files import open_regular
-from dumpwatch.dumps.jobs import Job
-from dumpwatch.dumps.measure import measure
 from dumpwatch.errors import IncompleteError, UnreadableError
+from dumpwatch.files import open_regular
 from dumpwatch.model import Layout
 from dumpwatch.stats.arrays import read_array, read_bytes
 from dumpwatch.stats.records import SLOTS
 from dumpwatch.stats.reduction import Reduction
 from dumpwatch.stats.workspace import workspace
+from dumpwatch.tensorfiles import npy
+from dumpwatch.tensorfiles.jobs import Job
+from dumpwatch.tensorfiles.measure import measure
 from tests.support.kit import npy as npy_bytes
 from tests.support.measuring import assert_agrees, raw_npy, run, saved
 

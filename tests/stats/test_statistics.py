@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Ask
 from dumpwatch.stats.records import BLOCK
 from dumpwatch.stats.reduction import SEGMENT
+from dumpwatch.tensorfiles.jobs import Ask
 from tests.support.measuring import DTYPES, INTEGERS, assert_agrees, raw_npy, row_of, run, saved
 
 MAX = sys.float_info.max

@@ -8,11 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from dumpwatch import incidents, table, watchpoints
-from dumpwatch.graph import Graphs
+from dumpwatch.clock import Clock
+from dumpwatch.incidents import detectors
 from dumpwatch.model import Layout, Tensor
+from dumpwatch.sources import known
 from dumpwatch.table import Catalog, Step
 
 NAN, INF = math.nan, math.inf
+
+
+def number(catalog, tensor):
+    """Only msprobe's tensors have labels."""
+    catalog.expect("msprobe" if tensor.label else "mindspore")
+    return catalog.tensors.id(tensor)
 
 
 def row(catalog, tensor, values):
@@ -27,7 +35,7 @@ def row(catalog, tensor, values):
     if len(finite):
         rows["min"], rows["max"], rows["mean"] = finite.min(), finite.max(), finite.mean()
         rows["l2"] = np.linalg.norm(finite)
-    rows["tensor"] = catalog.tensors.id(tensor)
+    rows["tensor"] = number(catalog, tensor)
     rows["layout"] = catalog.layouts.id(Layout(values.dtype.name, values.shape))
     return rows
 
@@ -58,16 +66,17 @@ class Court:
         self.restart()
 
     def restart(self):
-        self.graphs = Graphs(self.root, self.catalog)
+        self.graphs = known.graphs(self.root, self.catalog)
         self.judge = incidents.Judge(
             "run",
             self.catalog,
             self.graphs,
-            incidents.Settings(),
+            detectors.parse({}),
             self.ignores,
             self.watchpoints,
             self.stored,
             self.ids.__next__,
+            Clock(),
         )
 
     def step(self, iteration, *operators, rank=0, execution=0, **more):
@@ -86,13 +95,13 @@ class Court:
     def preview(self, *arguments, **options):
         return self.show(self.step(*arguments, **options), whole=False)
 
-    def incidents(self, outside=()):
-        self.stored = self.judge.incidents(outside)
+    def incidents(self):
+        self.stored = self.judge.incidents()
         return self.stored
 
 
 def alarms(found):
-    return [incident for incident in found if incident.pages]
+    return [incident for incident in found if incident.is_alert]
 
 
 def gist(found):

@@ -3,7 +3,8 @@
 import os
 
 from dumpwatch import table
-from dumpwatch.dumps import layouts
+from dumpwatch.sources import layouts
+from dumpwatch.sources.folder import FolderReader
 
 
 class Folder:
@@ -13,7 +14,7 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         self.catalog = catalog or table.Catalog()
         place = layouts.locate(tuple(filter(None, below.split("/"))))
-        self.reader = place.reader(str(self.path), place, self.catalog)
+        self.reader = FolderReader(str(self.path), place, self.catalog)
 
     def anew(self):
         """As after a restart of the daemon."""

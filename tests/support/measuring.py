@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Job
-from dumpwatch.dumps.measure import measure
+from dumpwatch.tensorfiles.jobs import Job
+from dumpwatch.tensorfiles.measure import measure
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 DTYPES = ["bool", *INTEGERS, "float16", "float32", "float64"]

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 
-from dumpwatch.throughput import Pace, Sampler, Settings
+from dumpwatch.pipeline import Pace, Sampler, Settings
 
 TYPES = ("BatchOp", "MapOp", "MapOp", "GeneratorOp")
 
@@ -62,8 +62,9 @@ class Run:
 
     def tick(self, progress=None, backlog=0, seconds=1):
         self.sampler.sample(self.now)
-        self.findings = self.pace.update(self.now, progress or {}, backlog, self.sampler.status)
-        self.paged += [finding for finding in self.findings if finding.pages]
+        self.pace.update(self.now, progress or {}, backlog, self.sampler.status)
+        self.findings = [finding.incident for finding in self.pace.findings if finding.is_open]
+        self.paged += [finding for finding in self.findings if finding.is_alert]
         self.now += seconds
 
     def feed(self, ops, **more):

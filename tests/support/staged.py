@@ -4,9 +4,10 @@ import numpy as np
 
 from dumpwatch import table
 from dumpwatch.graph import Role, Weight
-from dumpwatch.incidents.detectors import Detectors, Settings
+from dumpwatch.graph.calls import Calls
+from dumpwatch.graph.model_graph import Capabilities
+from dumpwatch.incidents.detectors import Detectors, parse
 from dumpwatch.model import Layout, Tensor
-from dumpwatch.settings import convert
 
 WEIGHTS = ("first", "gain", "last")
 
@@ -18,11 +19,12 @@ class Stage:
     None leaves one out.
     """
 
-    recorded = False
+    shows = Capabilities()
 
     def __init__(self, settings=None, reported=False):
         self.catalog, self.version, self.reported = table.Catalog(), 0, reported
-        self.detectors = Detectors(self.catalog, self, convert(settings or {}, Settings, "detectors"))
+        self.calls = Calls(self.catalog)
+        self.detectors = Detectors(self.catalog, self, parse(settings or {}))
         self.role, self.ids = [], {}
         self.steps, self.iterations, self.values = [], {}, {}
         self.execution = 0
@@ -56,6 +58,12 @@ class Stage:
 
     def loss(self):
         return self.ids["loss"]
+
+    def forward_of(self, tensor):
+        return "forward" if self.role[tensor] == Role.GRADIENT else None
+
+    def is_operator(self, tensor):
+        return self.catalog.tensors[tensor].op_type != "Parameter"
 
     def source(self, tensor):
         return "train.py:7"
@@ -109,10 +117,14 @@ class Stage:
         return row
 
     @property
+    def incidents(self):
+        return [finding.incident for finding in self.detectors.findings()]
+
+    @property
     def found(self):
-        return [(it.kind, it.node, it.iteration, it.state) for it in self.detectors.findings()]
+        return [(it.kind, it.node, it.iteration, it.state) for it in self.incidents]
 
     @property
     def finding(self):
-        (only,) = self.detectors.findings()
+        (only,) = self.incidents
         return only

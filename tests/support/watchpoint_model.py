@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from dumpwatch import table, watchpoints
-from dumpwatch.dumps.jobs import Job
-from dumpwatch.dumps.measure import measure
 from dumpwatch.model import Tensor
+from dumpwatch.tensorfiles.jobs import Job
+from dumpwatch.tensorfiles.measure import measure
 
 COMPARISONS = [f"{name}_{operator}" for name in ("max", "min", "max_min", "mean", "sd") for operator in ("gt", "lt")]
 IDS = {

@@ -9,8 +9,8 @@ import numpy as np
 from anyio.from_thread import start_blocking_portal
 from msgspec.structs import replace
 
-from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.metrics import Collector
+from dumpwatch.runs import Overview, RunReader, RunView
 from dumpwatch.web.app import create_app
 
 HOSTILE = "<script>window=1;alert('x')<script>\"><img src=x onerror=alert(1)>\n&amp;{{7*7}}-op1"
@@ -32,7 +32,9 @@ def train(dump, iterations, *, faulty=True, rank=0):
 
 
 def view_of(engine, **changes):
-    view = RunView(status=engine.status, root=engine.run.path, store=engine.store, graphs=engine.graphs)
+    view = RunView(
+        status=engine.status, root=engine.run.path, reader=RunReader(engine.run.path, engine.store, engine.graphs)
+    )
     return replace(view, **changes)
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from dumpwatch import batch, config
+from dumpwatch import config
 from dumpwatch.dbg_services import DbgServices, Parameter
+from dumpwatch.runs import finished
 from tests.support.kit import Dump, npy
 from tests.support.live import Live
 from tests.support.watchpoint_cases import EVERY_CONDITION, tensors
@@ -91,11 +92,11 @@ def test_every_front_gives_the_models_hits(conditions, data):
                 live.restart()
             path.write_bytes(npy(value))
         status = live.settle()
-        from_daemon = of_engine(live.engine.store.hits(), status)
+        from_daemon = of_engine(live.reader.hits(), status)
         live.close()
 
         want = expected(values, points)
         assert of_api(dump.root, points) == want
-        with batch.check(str(dump.root), config.parse({"watchpoint": tables}, dump.root)) as report:
+        with finished.check(str(dump.root), config.parse({"watchpoint": tables}, dump.root)) as report:
             assert of_engine(report.hits, report.status) == want
         assert from_daemon == want

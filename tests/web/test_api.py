@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from dumpwatch import config
 from dumpwatch.engine import Engine
-from dumpwatch.engine.overview import Overview
 from dumpwatch.model import RunStatus
+from dumpwatch.runs import Overview
 from tests.support.kit import Dump
 from tests.support.live import Live
 from tests.support.web import HOSTILE, ONSET, overview_of, serving, train, view_of
@@ -186,7 +186,7 @@ def test_state_that_is_lost_or_not_yet_loaded_is_no_empty_answer(tmp_path):
     live = Live(tmp_path / "run", tmp_path / "state")
     live.settle()
     live.database.generation += 1  # as when a corrupt file has been set aside
-    for view in (view_of(live.engine), view_of(live.engine, store=None)):
+    for view in (view_of(live.engine), view_of(live.engine, reader=None)):
         with serving(Overview(runs=(view,))) as get:
             for path in (
                 "/api/v1/hits",

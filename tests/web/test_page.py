@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from dumpwatch import batch, config, throughput
-from dumpwatch.engine.overview import Overview, RunView
+from dumpwatch import config, pipeline, verdicts
 from dumpwatch.errors import ConfigError
 from dumpwatch.model import Checked, DiskStatus, Incident, RecorderStatus, RunStatus, Snapshot
-from dumpwatch.web import export, page, wording
+from dumpwatch.runs import Overview, RunView, finished
+from dumpwatch.web import export, page
 from tests.support.kit import Dump
 from tests.support.live import Live
 from tests.support.web import HOSTILE, HOSTILE_RUN, ONSET, SHOWN, Html, overview_of, serving, train, view_of
@@ -45,7 +45,7 @@ def start(tmp_path):
 
 
 def reported(root):
-    with batch.check(str(root), config.load()) as report:
+    with finished.check(str(root), config.load()) as report:
         source = export.render(report.view)
     packed = source.partition('id="packed-data" type="application/gzip">')[2].partition("<")[0]
     return source, json.loads(gzip.decompress(base64.b64decode(packed)))
@@ -122,18 +122,18 @@ def test_a_fault_that_has_closed_is_past_on_the_page_but_counts_in_a_report():
         kind="spike", severity="warning", state="closed", rank=0, iteration=4, node="n", op_type="", summary=""
     )
     status = RunStatus(name="a", path="/a", verdict="healthy", checked=Checked(9, 9, 9), incidents=(fault,))
-    assert wording.judge(status, live=True)[:2] == ("healthy", "No open incident")
-    assert wording.judge(status, live=False)[:2] == ("warning", "A spike began in iteration 4 on rank 0")
-    assert wording.judge(replace(status, verdict="unchecked"), live=True).verdict == "unchecked"
+    assert verdicts.judge(status, live=True)[:2] == ("healthy", "No open incident")
+    assert verdicts.judge(status, live=False)[:2] == ("warning", "A spike began in iteration 4 on rank 0")
+    assert verdicts.judge(replace(status, verdict="unchecked"), live=True).verdict == "unchecked"
 
 
 def test_the_pipeline_shows_its_slow_stage(tmp_path, start):
     train(Dump(tmp_path / "run"), range(2))
-    sampler = throughput.Sampler(str(tmp_path / "run"), tmp_path / "out", throughput.Settings(), None)
+    sampler = pipeline.Sampler(str(tmp_path / "run"), tmp_path / "out", pipeline.Settings(), None)
     for second in range(1, 8):
         write_counters(tmp_path / "run", second)
         sampler.sample(second)
-    with serving(Overview(runs=(view_of(start().engine, sampler=sampler),))) as get:
+    with serving(Overview(runs=(view_of(start().engine, pipeline=sampler.status),))) as get:
         assert "the slow stage is <i>MapOp 1" in Html(get("/").text).text
         (rank,) = get("/api/v1/pipeline").json()["runs"][0]["ranks"]
     assert (rank["bottleneck"]["op_id"], rank["ops"][0]["rate"]) == (1, 50)
@@ -185,7 +185,7 @@ def test_a_large_report_keeps_the_onset_the_ends_and_all_of_the_origin(tmp_path,
 
 
 def test_the_report_of_an_empty_folder_says_so_and_a_bad_path_is_named(tmp_path):
-    with batch.check(str(tmp_path), config.load()) as report:
+    with finished.check(str(tmp_path), config.load()) as report:
         export.write(report.view, str(tmp_path / "report.html"))
         with pytest.raises(ConfigError, match=r"--html .*absent/report\.html: No such file"):
             export.write(report.view, str(tmp_path / "absent/report.html"))

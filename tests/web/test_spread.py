@@ -2,8 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dumpwatch import batch, config
+from dumpwatch import config
 from dumpwatch.model import Incident, Tensor
+from dumpwatch.runs import finished
 from dumpwatch.web import spread
 from dumpwatch.web.spread import State
 from tests.support.kit import Dump
@@ -13,8 +14,8 @@ INF, NAN = np.inf, np.nan
 
 def drawn(root, **origin):
     incident = Incident(kind="spike", severity="warning", rank=0, op_type="", summary="", **origin) if origin else None
-    with batch.check(str(root), config.load()) as report:
-        return spread.draw(report.view.store, report.view.graphs.of(0), 0, incident)
+    with finished.check(str(root), config.load()) as report:
+        return spread.draw(report.view.reader, report.view.reader.graph(0), 0, incident)
 
 
 def test_each_operator_is_compared_with_its_own_beginning(tmp_path):

@@ -32,20 +32,21 @@ def command(
     """
     from msgspec.structs import replace
 
-    from dumpwatch import batch, config
+    from dumpwatch import config
     from dumpwatch.cli import report as text
+    from dumpwatch.runs import finished
 
     settings = config.load(config_file)
     settings = replace(settings, workers=workers or settings.workers)
     with contextlib.ExitStack() as stack:
         with _progress_bar() as progress:
             if scheduler:
-                from dumpwatch.batch import cluster
+                from dumpwatch import cluster
 
                 measure = stack.enter_context(cluster.connect(scheduler, dump_dir))
-                checking = batch.check(dump_dir, settings, progress=progress, measure=measure, batch_seconds=10)
+                checking = finished.check(dump_dir, settings, progress=progress, measure=measure, batch_seconds=10)
             else:
-                checking = batch.check(dump_dir, settings, progress=progress)
+                checking = finished.check(dump_dir, settings, progress=progress)
             report = stack.enter_context(checking)
         status = report.status
         for line in filter(None, (report.note, status.problem)):

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import click
 
 from dumpwatch.cli.output import DEFAULT_ADDRESS
-from dumpwatch.errors import ConfigError, DumpwatchError
+from dumpwatch.errors import ConfigError, DumpwatchError, printable
 
 if TYPE_CHECKING:
     import ssl
-    from urllib.parse import SplitResult
 
+    import httpx
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 30
-MAX_ANSWER_BYTES = 256 << 20
 PASSWORD_VARIABLE = "DUMPWATCH_PASSWORD"
 
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -63,61 +62,61 @@ class Client(NamedTuple):
 
     def get(self, path: str, kind: type[T], **query: object) -> T:
         """The JSON at `path`. Raises DumpwatchError."""
-        import http.client
-        import ssl
-        from urllib.parse import quote, urlencode
-
         import msgspec
 
         url = self._url()
-        # The address that a daemon listens on may be "every interface".
-        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.hostname or "", url.hostname or "")
-        where = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
-        given = urlencode({name: value for name, value in query.items() if value is not None}, errors="surrogateescape")
-        connection: http.client.HTTPConnection
-        try:
-            if url.scheme == "https":
-                connection = http.client.HTTPSConnection(
-                    host, url.port or 443, timeout=TIMEOUT_SECONDS, context=self._tls()
-                )
-            else:
-                connection = http.client.HTTPConnection(host, url.port or 80, timeout=TIMEOUT_SECONDS)
-            connection.request("GET", f"{quote(url.path.rstrip('/'), '/%')}{path}?{given}", headers=self._login(url))
-            with connection.getresponse() as response:
-                body = response.read(MAX_ANSWER_BYTES)
-            connection.close()
-        except ssl.SSLCertVerificationError as error:
-            raise DumpwatchError(f"{where} is not trusted: {error.verify_message}; see --ca-file") from error
-        except (ssl.SSLError, http.client.HTTPException, ConnectionResetError, BrokenPipeError) as error:
-            remedy = "give an https:// address" if url.scheme == "http" else "it may want --cert-file, or http://"
-            raise DumpwatchError(f"{where} broke off the connection; if it is dumpwatch, {remedy}") from error
-        except (OSError, UnicodeError) as error:
-            remedy = "start one with `dumpwatch run`, or give its --web.listen-address"
-            why = getattr(error, "strerror", None) or error
-            raise DumpwatchError(f"no dumpwatch answers at {where} ({why}); {remedy}") from error
-        if response.status == 401:
+        where = f"{url.scheme}://{url.netloc.decode()}"
+        answer = self._ask(url, where, path, query)
+        if answer.status_code == 401:
             raise DumpwatchError(f"{where} wants a valid login; give --user, with the password in ${PASSWORD_VARIABLE}")
         try:
-            if response.status == 200:
-                return msgspec.json.decode(body, type=kind)
-            why = msgspec.json.decode(body, type=dict[str, str])["error"]
+            if answer.status_code == 200:
+                return msgspec.json.decode(answer.content, type=kind)
+            why = msgspec.json.decode(answer.content, type=dict[str, str])["error"]
         except (msgspec.DecodeError, KeyError, RecursionError, UnicodeError) as error:
             raise DumpwatchError(
-                f"{where} answers (status {response.status}), but not as this version of dumpwatch would"
+                f"{where} answers (status {answer.status_code}), but not as this version of dumpwatch would"
             ) from error
         raise DumpwatchError(why)
 
-    def _url(self) -> SplitResult:
-        from urllib.parse import urlsplit
+    def _ask(self, url: httpx.URL, where: str, path: str, query: dict[str, object]) -> httpx.Response:
+        import httpx
+
+        try:
+            return httpx.get(
+                url.copy_with(path=url.path.rstrip("/") + path),
+                params={name: printable(str(value)) for name, value in query.items() if value is not None},
+                auth=self._login(url),
+                verify=url.scheme == "https" and self._tls(),
+                timeout=TIMEOUT_SECONDS,
+                trust_env=False,
+            )
+        except (httpx.TransportError, UnicodeError) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):  # OpenSSL's name for the error, which httpx passes on as text
+                raise DumpwatchError(f"{where} is not trusted: {error}; see --ca-file") from error
+            if isinstance(error, (httpx.ReadError, httpx.WriteError, httpx.ProtocolError)) or "[SSL" in str(error):
+                remedy = "give an https:// address" if url.scheme == "http" else "it may want --cert-file, or http://"
+                raise DumpwatchError(f"{where} broke off the connection; if it is dumpwatch, {remedy}") from error
+            remedy = "start one with `dumpwatch run`, or give its --web.listen-address"
+            raise DumpwatchError(
+                f"no dumpwatch answers at {where} ({str(error).rpartition('] ')[2]}); {remedy}"
+            ) from error
+
+    def _url(self) -> httpx.URL:
+        import httpx
 
         text, scheme = self.address.strip(), "https" if self.ca_file or self.cert_file else "http"
+        has_port = text.rpartition(":")[2].rstrip("/").isdecimal()
         try:
-            url = urlsplit(text if "://" in text else f"{scheme}://{text}")
-            if url.scheme not in ("http", "https") or not (url.port or (url.hostname and "://" in text)):
+            url = httpx.URL(text if "://" in text else f"{scheme}://{text}")
+            if url.scheme not in ("http", "https") or not (has_port or (url.host and "://" in text)):
                 raise ValueError
-        except ValueError as error:
+            if "%" in url.host or not 0 < (url.port or 80) < 1 << 16:
+                raise ValueError
+        except (ValueError, httpx.InvalidURL) as error:
             raise ConfigError(f"--web.listen-address: write HOST:PORT, such as {DEFAULT_ADDRESS}, or a URL") from error
-        return url
+        # The address that a daemon listens on may be "every interface".
+        return url.copy_with(host={"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.host, url.host))
 
     def _tls(self) -> ssl.SSLContext:
         import ssl
@@ -131,14 +130,10 @@ class Client(NamedTuple):
             raise ConfigError(f"cannot load {files}: give PEM files, and a certificate's key in --key-file") from error
         return context
 
-    def _login(self, url: SplitResult) -> dict[str, str]:
-        from base64 import b64encode
-        from urllib.parse import unquote
-
-        user = self.user or unquote(url.username or "")
-        if not user:
-            return {}
-        password = os.environ.get(PASSWORD_VARIABLE) if url.password is None else unquote(url.password)
+    def _login(self, url: httpx.URL) -> tuple[bytes, bytes] | None:
+        if not (user := self.user or url.username):
+            return None
+        password = url.password or os.environ.get(PASSWORD_VARIABLE)
         if password is None and sys.stdin.isatty():
             password = click.prompt("Password", hide_input=True, err=True)
-        return {"Authorization": "Basic " + b64encode(os.fsencode(f"{user}:{password or ''}")).decode()}
+        return os.fsencode(user), os.fsencode(password or "")

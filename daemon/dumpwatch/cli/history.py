@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,10 +11,10 @@ import click
 
 from dumpwatch.cli.client import Client, client_options
 from dumpwatch.cli.output import json_option, plain, print_json
-from dumpwatch.errors import DumpwatchError, StateError
+from dumpwatch.errors import DumpwatchError
 
 if TYPE_CHECKING:
-    from dumpwatch.engine.history import History, Series
+    from dumpwatch.runs.history import History, Series
 
 COLUMNS = ("min", "max", "mean", "abs_mean", "sd", "l2", "zero", "nan", "pos_inf", "neg_inf")
 TABLE_ROWS = 20
@@ -55,7 +53,7 @@ def command(
 
     NODE is a name as the dump or the graph spells it, a glob, or a part of a single name.
     """
-    from dumpwatch.engine import history
+    from dumpwatch.runs import history
 
     flags = {"json": as_json, "csv": as_csv, "sparkline": sparkline, form: bool(form)}
     form, *others = [name for name, given in flags.items() if given] or ["table"]
@@ -89,25 +87,11 @@ def _why_none(answer: History) -> str:
 
 
 def _stored(state: Path, run: str | None, query: dict[str, Any]) -> list[History]:
-    from dumpwatch.engine import history
-    from dumpwatch.graph import Graphs
-    from dumpwatch.settings import nearest
-    from dumpwatch.store import Database, RunStore
+    from dumpwatch.runs import history
+    from dumpwatch.runs.stored import stored
 
-    if not os.path.isfile(state / "state.sqlite3"):
-        raise StateError(f"{state} holds no state; give the folder that `dumpwatch run` names when it is ready")
-    try:
-        database = Database(state)
-    except StateError as error:
-        if isinstance(error.__cause__, BlockingIOError):
-            raise StateError(f"a daemon is using {state}; ask it with --web.listen-address instead") from error
-        raise
-    with contextlib.closing(database):
-        runs = [(name, os.fsdecode(path)) for name, path in database.query("SELECT name, path FROM runs ORDER BY id")]
-        if run is not None and runs and run not in dict(runs):
-            raise DumpwatchError(f"no run is named {run!r}; {nearest(run, dict(runs))}")
-        stores = [(RunStore(database, name, path), path) for name, path in runs if run in (None, name)]
-        return [history.query(store, graphs=Graphs(path, store.catalog), **query) for store, path in stores]
+    with stored(state, run) as readers:
+        return [history.query(reader, **query) for reader in readers]
 
 
 def title(series: Series) -> str:

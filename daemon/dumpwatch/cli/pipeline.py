@@ -7,7 +7,7 @@ import click
 from dumpwatch.cli.output import json_option, plain, print_json
 
 if TYPE_CHECKING:
-    from dumpwatch.throughput import RankPipeline
+    from dumpwatch.pipeline import RankPipeline
 
 _HEADLINES = {"keeps_up": "the pipeline keeps up", "unknown": "too little evidence for a verdict"}
 
@@ -21,7 +21,7 @@ def command(ctx: click.Context, folder: str, as_json: bool) -> None:
 
     DIR holds MindSpore's profiling files or the probe's counter files. The exit status is 3 if one is unreadable.
     """
-    from dumpwatch.throughput.survey import survey
+    from dumpwatch.pipeline.survey import survey
 
     found = survey(folder)
     if as_json:

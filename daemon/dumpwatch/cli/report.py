@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from dumpwatch import verdicts
 from dumpwatch.amounts import count, size
 from dumpwatch.cli.output import plain
-from dumpwatch.model import SEVERITIES, Hit, Incident, Observation, RunStatus
+from dumpwatch.model import Hit, Incident, Observation, RunStatus
 
 if TYPE_CHECKING:
-    from dumpwatch.batch import Report
+    from dumpwatch.runs.finished import Report
 
 SHOWN = 5
 COLOURS = {"critical": "red", "warning": "yellow", "unchecked": "yellow", "healthy": "green", "info": "blue"}
@@ -27,24 +28,27 @@ def of_check(report: Report) -> Iterator[str]:
     yield f"Checked {extent(status)} in {plain(status.path)}"
     yield from of_hits(status, report.hits)
     yield from of_gaps(status)
-    paging = [incident for incident in status.incidents if incident.pages]
-    for incident in [each for each in status.incidents if not each.pages][:SHOWN]:
+    paging = [incident for incident in status.incidents if incident.is_alert]
+    for incident in [each for each in status.incidents if not each.is_alert][:SHOWN]:
         yield ""
         yield f"{badge('info')} {plain(incident.summary)}"
     for incident in paging[: 2 * SHOWN]:
         yield ""
         yield from of_incident(incident)
     yield ""
-    if paging:
-        worst = max(paging, key=lambda incident: SEVERITIES.index(incident.severity))
-        began = f"{plain(worst.node)}, iteration {worst.iteration}, rank {worst.rank}"
-        good = "" if status.last_good_iteration is None else f" Last good iteration: {status.last_good_iteration}."
-        which = "It" if len(paging) == 1 else "The worst"
-        yield f"{badge(worst.severity)}: {count(len(paging), 'incident')}. {which} began at {began}.{good}"
-    elif report.incomplete:
-        yield f"{badge('unchecked')}: no incident, but not everything could be checked."
-    else:
-        yield f"{badge('healthy')}: no warning or critical incident."
+    yield of_verdict(status, live=False)
+
+
+def of_verdict(status: RunStatus, live: bool) -> str:
+    judgement = verdicts.judge(status, live)
+    sentences = [f"{judgement.headline}.", judgement.detail]
+    if lead := judgement.incident:
+        sentences = [f"{judgement.headline}, at {lead.node}."]
+        if judgement.incidents > 1:
+            sentences.append(f"It is the worst of {judgement.incidents:,} {'open ' * live}incidents.")
+    if (lead or live) and status.last_good_iteration is not None:
+        sentences.append(f"Last good iteration: {status.last_good_iteration}.")
+    return f"{badge(judgement.verdict)}: {plain(' '.join(filter(None, sentences)))}"
 
 
 def extent(status: RunStatus) -> str:

@@ -16,9 +16,9 @@ from dumpwatch.cli.output import json_option, plain, print_json
 from dumpwatch.errors import printable
 
 if TYPE_CHECKING:
-    from dumpwatch.evidence.archive import Record, Stored
-    from dumpwatch.evidence.reading import RunStory, Story
     from dumpwatch.model import Incident
+    from dumpwatch.snapshots.archive import Record, Stored
+    from dumpwatch.snapshots.reading import RunStory, Story
 
 LISTED = 40
 LEAD_UP_TENSORS = 4
@@ -38,7 +38,7 @@ def show(folder: Path, as_json: bool) -> None:
 
     DIR is a snapshot, a folder of snapshots (the newest is shown), or one of MindSpore's own RDR folders.
     """
-    from dumpwatch.evidence import reading
+    from dumpwatch.snapshots import reading
 
     story, others = reading.find(folder)
     if as_json:
@@ -93,7 +93,7 @@ def _of_run(story: Story, run: RunStory, now: float) -> Iterator[str]:
         yield ""
         yield from report.of_incident(incident)
         yield from _of_evidence(story, run, incident)
-    yield from ("", status.verdict(run.status))
+    yield from ("", report.of_verdict(run.status, live=True))
 
 
 def _of_evidence(story: Story, run: RunStory, incident: Incident) -> Iterator[str]:
@@ -103,7 +103,7 @@ def _of_evidence(story: Story, run: RunStory, incident: Incident) -> Iterator[st
     leading = sorted(run.lead_up.get(incident.id, ()), key=lambda each: not each.non_finite[-1])[:LEAD_UP_TENSORS]
     for series in sorted(leading, key=lambda each: (each.tensor.io, each.tensor.slot)):
         yield from ("", f"  {history.title(series)}", *(f"  {line}" for line in history.table(series, LEAD_UP_ROWS)))
-    if exhibits := [each for each in run.exhibits if each.incident == incident.id]:
+    if exhibits := [each for each in run.saved if each.incident == incident.id]:
         yield from ("", "  The origin's tensors, for `dumpwatch stats`:")
     for each in exhibits[:LISTED]:
         where = os.path.join(story.path, each.record) if each.record else f"not kept ({each.left_out})"

@@ -72,9 +72,9 @@ class _Survey:
         import numpy as np
 
         from dumpwatch import table
-        from dumpwatch.dumps.jobs import Job
-        from dumpwatch.dumps.measure import measure
-        from dumpwatch.dumps.survey import records_below
+        from dumpwatch.sources.survey import records_below
+        from dumpwatch.tensorfiles.jobs import Job, fill_in
+        from dumpwatch.tensorfiles.measure import measure
 
         catalog, workers = table.Catalog(), min(os.cpu_count() or 1, _MAX_WORKERS)
         for folder, records in records_below(self.path, catalog):
@@ -83,13 +83,9 @@ class _Survey:
             shown = self.as_typed(folder)
             for start in range(0, len(records.files), _BATCH):
                 rows, files = records.rows[start : start + _BATCH], records.files[start : start + _BATCH]
-                stored = np.flatnonzero([bool(file) for file in files])
-                job = Job([file for file in files if file], table.pick(rows, stored), np.ones(len(stored), np.bool_))
-                measured = measure(job, workers)
-                measured.rows["layout"] = table.renumber(measured.rows["layout"], measured.layouts, catalog.layouts)
-                table.put(rows, stored, measured.rows)
-                failed = {int(stored[index]): problem for index, problem in measured.problems.items()}
-                source = self._statistics_file(folder) if len(stored) < len(files) else ""
+                job = Job(files, rows, np.ones(len(files), np.bool_))
+                failed, _ = fill_in(job, lambda job: measure(job, workers), catalog)
+                source = "" if all(files) else self._statistics_file(folder)
                 entries = []
                 for index, (row, file) in enumerate(zip(rows, files, strict=True)):
                     if index in failed:
@@ -102,7 +98,9 @@ class _Survey:
 
     def _statistics_file(self, folder: str) -> str:
         """Where the rows come from that have no tensor file."""
-        paths = [os.path.join(folder, name) for name in ("dump.json", "statistic.csv")]
+        from dumpwatch.sources import known
+
+        paths = [os.path.join(folder, name) for source in known.SOURCES for name in source.statistics_files]
         return next(filter(os.path.exists, paths), folder) if self.is_folder else self.root
 
 

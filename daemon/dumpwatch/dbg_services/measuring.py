@@ -6,9 +6,10 @@ import numpy as np
 
 from dumpwatch import table
 from dumpwatch.dbg_services.tree import Entry
-from dumpwatch.dumps.jobs import Answer, Ask, Job, Measured, Problem
-from dumpwatch.dumps.measure import measure
+from dumpwatch.files import Problem
 from dumpwatch.model import Layout
+from dumpwatch.tensorfiles.jobs import Answer, Ask, Job, Measured
+from dumpwatch.tensorfiles.measure import measure
 
 _FILES_PER_WORKER = 8
 _BATCH_SECONDS = 0.05

@@ -11,11 +11,11 @@ from dumpwatch import table
 from dumpwatch.dbg_services.measuring import Measuring
 from dumpwatch.dbg_services.tree import Entry, Tree, spellings
 from dumpwatch.dbg_services.values import DTYPES, TensorBaseData, TensorData, TensorInfo, TensorStatData
-from dumpwatch.dumps import tensors
 from dumpwatch.errors import UnreadableError
 from dumpwatch.stats.arrays import read_bytes
 from dumpwatch.stats.dtypes import storage
 from dumpwatch.stats.elements import Elements
+from dumpwatch.tensorfiles import tensors
 
 _CONSTANT = "Default--"
 _LARGE_BYTES = 1 << 20

@@ -24,7 +24,7 @@ from dumpwatch.dbg_services.values import (
     check_number,
     check_type,
 )
-from dumpwatch.dumps.measure import warm_up
+from dumpwatch.tensorfiles.measure import warm_up
 
 MAX_WORKERS = 16
 WORKER_MIB = 4

@@ -12,9 +12,10 @@ from functools import cached_property
 from msgspec import Struct
 
 from dumpwatch.dbg_services.values import INITIAL, UINT32_MAX
-from dumpwatch.dumps import ascend, names
-from dumpwatch.dumps.files import open_regular
 from dumpwatch.errors import UnreadableError
+from dumpwatch.files import Stamp, open_regular, stamp_if_there
+from dumpwatch.sources.mindspore import names
+from dumpwatch.tensorfiles import ascend
 from dumpwatch.watchpoints.patterns import flatten
 
 MAX_HISTORY_BYTES = 256 << 20
@@ -69,14 +70,6 @@ def _listing(folder: str) -> list[str]:
         raise
 
 
-def _stamp(folder: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(folder)
-    except OSError:
-        return None
-    return status.st_ino, status.st_ctime_ns
-
-
 class Folder:
     """One listing of an iteration's folder."""
 
@@ -124,7 +117,7 @@ def _parts(file: Entry) -> Iterator[Entry]:
 
 class _Remembered(Struct, frozen=True):
     folder: Folder
-    stamp: tuple[int, int] | None
+    stamp: Stamp | None
     since: float
     """When the folder was first seen with this stamp."""
     trusted: bool
@@ -152,7 +145,7 @@ class Tree:
         trusted only after a listing that was made well after that stamp was first seen.
         """
         path = f"{self.root}/rank_{rank}/{self.net}/{graph}/{'init' if iteration == INITIAL else iteration}"
-        known, stamp, now = self._remembered.get(path), _stamp(path), time.monotonic()
+        known, stamp, now = self._remembered.get(path), stamp_if_there(path), time.monotonic()
         if known and known.trusted and known.stamp == stamp:
             return known.folder
         listing = _listing(path)

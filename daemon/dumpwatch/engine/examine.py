@@ -1,6 +1,6 @@
 """Measures a batch of segments, checks the watchpoints on it, and files the rows under their steps."""
 
-import time
+import bisect
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,34 +9,37 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Answer, Ask, Job, Measured, Problem
-from dumpwatch.engine.folder import Folder
-from dumpwatch.engine.rank import Rank
-from dumpwatch.engine.scanner import Scanner
-from dumpwatch.engine.segments import Segment, position
+from dumpwatch.clock import Clock
+from dumpwatch.engine.discovery.folder import Folder
+from dumpwatch.engine.discovery.scanner import Scanner
+from dumpwatch.engine.discovery.segments import Segment, position
+from dumpwatch.engine.steps.rank import Rank
+from dumpwatch.files import Problem
 from dumpwatch.graph import Graphs
 from dumpwatch.model import Hit
 from dumpwatch.store import RunStore
 from dumpwatch.store.run import KEPT_HITS
-from dumpwatch.store.schema import Head, WatchpointTotals
+from dumpwatch.store.schema import StepHeader, WatchpointTotals
 from dumpwatch.table import OVERFLOW_RECORD, Rows, StepHits
+from dumpwatch.tensorfiles.jobs import Answer, Ask, Job, Measure, fill_in
 from dumpwatch.watchpoints import Checker, Verdict, Watchpoint
-
-Measure = Callable[[Job], Measured]
 
 
 class _Piece(Struct):
     folder: Folder
     segment: Segment
     rank: Rank
-    head: Head
+    head: StepHeader
     asks: dict[int, Ask]
     answers: dict[int, Answer] = {}
     problems: dict[int, Problem] = {}
 
 
 class Examiner(Struct):
+    """Takes a batch from the backlog to the store. It keeps nothing between batches."""
+
     store: RunStore
+    clock: Clock
     scanner: Scanner
     graphs: Graphs
     watchpoints: Sequence[Watchpoint]
@@ -72,30 +75,19 @@ class Examiner(Struct):
         files = [file for piece in pieces for file in piece.segment.files]
         ends = np.cumsum([len(piece.segment.rows) for piece in pieces])
         starts = [0, *ends[:-1].tolist()]
-        unmeasured = np.fromiter(map(bool, files), bool, len(files)).nonzero()[0]
-        if len(unmeasured):
+        if any(files):
             finished = np.ones(len(rows), bool)
             finished[ends - 1] = [self._is_finished(piece) for piece in pieces]
             asks = {
                 start + i: ask for start, piece in zip(starts, pieces, strict=True) for i, ask in piece.asks.items()
             }
-            job = Job(
-                list(filter(None, files)),
-                table.pick(rows, unmeasured),
-                finished[unmeasured],
-                dict(zip(unmeasured.searchsorted(list(asks)).tolist(), asks.values(), strict=True)),
-            )
-            measured = self.measure(job)
-            table.put(rows, unmeasured, measured.rows)
-            rows["layout"][unmeasured] = table.renumber(
-                measured.rows["layout"], measured.layouts, self.store.catalog.layouts
-            )
-            if measured.problems or measured.answers:
-                places, owners = unmeasured.tolist(), ends.searchsorted(unmeasured, side="right").tolist()
-                for index, problem in measured.problems.items():
-                    pieces[owners[index]].problems[places[index] - starts[owners[index]]] = problem
-                for index, answer in measured.answers.items():
-                    pieces[owners[index]].answers[places[index] - starts[owners[index]]] = answer
+            problems, answers = fill_in(Job(files, rows, finished, asks), self.measure, self.store.catalog)
+            for place, problem in problems.items():
+                owner = bisect.bisect_right(starts, place) - 1
+                pieces[owner].problems[place - starts[owner]] = problem
+            for place, answer in answers.items():
+                owner = bisect.bisect_right(starts, place) - 1
+                pieces[owner].answers[place - starts[owner]] = answer
         return [table.join([rows[start:end]]) for start, end in zip(starts, ends, strict=True)]
 
     def _is_finished(self, piece: _Piece) -> bool:
@@ -112,7 +104,7 @@ class Examiner(Struct):
             rows = table.pick(rows, good)
             answers = {new: answers[old] for new, old in enumerate(good.tolist()) if old in answers} if answers else {}
         size = int(rows["size"].sum())
-        folder.finish(segment, head.execution, size, list(piece.problems))
+        folder.finish(segment, head.execution, size, list(piece.problems), self.clock)
         for index, problem in piece.problems.items():
             asks = {0: piece.asks[index]} if index in piece.asks else {}
             again = replace(segment.part(index, index + 1), asks=asks)
@@ -128,9 +120,9 @@ class Examiner(Struct):
         rank.add(head, rows)
         rank.totals.tensors += len(rows) - int(np.count_nonzero(rows["flags"] & OVERFLOW_RECORD))
         rank.totals.size += size
-        rank.totals.updated_at = time.time()
+        rank.totals.updated_at = self.clock.wall()
 
-    def _count(self, verdict: Verdict, rank: Rank, head: Head) -> None:
+    def _count(self, verdict: Verdict, rank: Rank, head: StepHeader) -> None:
         name = verdict.name
         totals = self.store.progress.watchpoints[name]
         totals.evaluated += verdict.evaluated

@@ -1,32 +1,38 @@
 """The engine of one run. One thread at a time drives it; others read `status` and `store`."""
 
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from dumpwatch.clock import Clock
 from dumpwatch.config import Config, Run
-from dumpwatch.dumps import layouts
-from dumpwatch.dumps import measure as measuring
-from dumpwatch.dumps.jobs import Job, Measured
-from dumpwatch.engine import status, thinning
-from dumpwatch.engine.examine import Examiner, Measure
-from dumpwatch.engine.folder import Parts
-from dumpwatch.engine.rank import Rank
-from dumpwatch.engine.scanner import Scanner, parts_of
-from dumpwatch.engine.segments import position
+from dumpwatch.engine import status
+from dumpwatch.engine.discovery.scanner import Scanner
+from dumpwatch.engine.discovery.segments import POSITION_BITS, position
+from dumpwatch.engine.examine import Examiner
+from dumpwatch.engine.steps import thinning
+from dumpwatch.engine.steps.rank import Rank
 from dumpwatch.errors import printable
-from dumpwatch.graph import Graphs
 from dumpwatch.incidents import Judge
 from dumpwatch.model import Incident, RankStatus, RunStatus, Trends
+from dumpwatch.pipeline import PipelineStatus
+from dumpwatch.sources import known, layouts
+from dumpwatch.sources.paths import Parts, parts_of
 from dumpwatch.store import Database, RunStore
 from dumpwatch.store.schema import RankTotals
+from dumpwatch.tensorfiles import measure as measuring
+from dumpwatch.tensorfiles.jobs import Job, Measure, Measured
 from dumpwatch.watchpoints import Checker
 
 MIN_BATCH, MAX_BATCH = 16, 16_384
 
 
 class Engine:
+    """Takes one run's records from its folders to its incidents, a batch at each `poll`.
+
+    It is private to `dumpwatch.runs`, which gives everything else a read-only view.
+    """
+
     def __init__(
         self,
         run: Run,
@@ -37,18 +43,17 @@ class Engine:
         within: Parts = (),
         measure: Measure | None = None,
         batch_seconds: float = 0.2,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Clock | None = None,
     ) -> None:
         """`finished` says that nobody is writing, so one scan is enough and nothing is waited for.
 
         `within` limits the work to one folder below the run's.
         `measure` replaces measuring on this machine's threads. A call of `poll` takes about `batch_seconds`.
         """
+        self.clock = clock = clock or Clock()
         self.store = store = RunStore(database, run.name, run.path)
-        self.graphs = Graphs(run.path, store.catalog)
-        self.scanner = Scanner(run.path, store, run.own_ranks, within, finished)
-        self.outside: Sequence[Incident] = ()
-        """The stalls and stragglers that hold now. Any thread may assign it."""
+        self.graphs = known.graphs(run.path, store.catalog)
+        self.scanner = Scanner(run.path, store, clock, run.own_ranks, within, finished)
         self.ranks = {
             number: Rank(
                 number, run.path, store, totals, [head for _, head in store.heads(number)], previews=not finished
@@ -63,8 +68,7 @@ class Engine:
         self._finished = finished
         self._measure = measure or self._measure_here
         self._batch, self._batch_seconds = MIN_BATCH * 4, batch_seconds
-        self._clock = clock
-        self._started = clock()
+        self._started = clock.now()
         self._incidents = tuple(store.incidents())
         self._judge = Judge(
             run.name,
@@ -75,6 +79,7 @@ class Engine:
             config.watchpoints,
             self._incidents,
             database.next_incident_id,
+            clock,
         )
         self._rank_status = {number: status.of_rank(rank, Trends()) for number, rank in self.ranks.items()}
         self._history_room = 0
@@ -90,6 +95,7 @@ class Engine:
         checker = Checker(config.watchpoints, self.store.catalog)
         self._examiner = Examiner(
             self.store,
+            self.clock,
             self.scanner,
             self.graphs,
             config.watchpoints,
@@ -107,7 +113,7 @@ class Engine:
 
         Raises StateLostError, after which a new engine must take over.
         """
-        scanner, now = self.scanner, self._clock()
+        scanner, now = self.scanner, self.clock.now()
         if self._finished:
             scanned = not scanner.scans
         else:
@@ -116,9 +122,9 @@ class Engine:
             self._scan_began = self._scan_began if scanner.scanning else now
             scanner.scan(now, self._batch_seconds)
             # A long backlog keeps many folders hot, and looking at them must not crowd out the checking.
-            self._scan_at = self._scan_began + (self._clock() - self._scan_began) * 8
+            self._scan_at = self._scan_began + (self.clock.now() - self._scan_began) * 8
         if not scanner.scanning:
-            self._scanned_at = self._scanned_at if scanner.problem else time.time()
+            self._scanned_at = self._scanned_at if scanner.problem else self.clock.wall()
             if self._inheriting and not scanner.blocked:
                 progress, self._inheriting = self.store.progress, False
                 progress.inherited, progress.ranks = (progress.inherited or {}) | scanner.ends, self.run.own_ranks
@@ -130,6 +136,13 @@ class Engine:
         self.behind = scanner.scanning or len(scanner.backlog) > 0
         self.status = self._sum_up(self.behind)
         return self.behind or any(rank.due for rank in self.ranks.values())
+
+    def follow_pace(self, pipeline: PipelineStatus) -> None:
+        """Take in a sample of the data pipeline. The next poll records the stalls and stragglers that it shows."""
+        pace = self._judge.pace
+        pace.stall_after_seconds = self.run.stall_after_seconds or self.config.pipeline.stall_after_seconds
+        progress = {each.rank: (each.execution, each.iteration, each.tensors) for each in self.status.ranks}
+        pace.update(self.clock.now(), progress, len(self.scanner.backlog), pipeline)
 
     @property
     def only_loose_files(self) -> bool:
@@ -147,7 +160,12 @@ class Engine:
         head = next((each for each in reversed(rank.heads) if each.iteration == incident.iteration), rank.heads[-1])
         place = layouts.locate(parts_of(head.folders[0]))
         assert place
-        return (head.epoch, position(place, incident.sequence)) > inherited.get(incident.rank, (-1, 0))
+        place = (
+            place
+            if place.iteration is not None or place.timed
+            else replace(place, iteration=head.start >> POSITION_BITS)
+        )
+        return (head.launch, position(place, incident.sequence)) > inherited.get(incident.rank, (-1, 0))
 
     def _rank(self, number: int) -> Rank:
         if number not in self.ranks:
@@ -161,11 +179,11 @@ class Engine:
         batch = self.scanner.backlog.take(self._batch)
         if not batch:
             return
-        start = time.monotonic()
+        start = self.clock.now()
         self._examiner.examine(batch)
         self._history_room -= sum(thinning.cost(len(segment.rows), self.config.history) for _, segment in batch)
         count = sum(len(segment.rows) for _, segment in batch)
-        fitting = int(count * self._batch_seconds / max(time.monotonic() - start, 1e-6))
+        fitting = int(count * self._batch_seconds / max(self.clock.now() - start, 1e-6))
         if count == self._batch or fitting < count:
             self._batch = max(MIN_BATCH, min(fitting, self._batch * 8, MAX_BATCH))
 
@@ -180,7 +198,7 @@ class Engine:
                 rank.advance(self._judge, self.graphs.of(number), self._missing, scan, quiet)
                 self._rank_status[number] = status.of_rank(rank, self._judge.trends(number))
                 scanner.pin(number, rank.heads[0].folders, rank.heads[-1].folders, rank.heads[-1].iteration)
-        self._record(self._judge.incidents(self.outside))
+        self._record(self._judge.incidents())
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
 
@@ -207,14 +225,14 @@ class Engine:
     def _sum_up(self, behind: bool) -> RunStatus:
         scanner, progress = self.scanner, self.store.progress
         checked = status.checked(self.ranks.values())
-        known = len(self.store.catalog.tensors) if checked.tensors and not (behind and self._finished) else 0
+        named = len(self.store.catalog.tensors) if checked.tensors and not (behind and self._finished) else 0
         ranks: tuple[RankStatus, ...] = tuple(each for _, each in sorted(self._rank_status.items()))
         summary = RunStatus(
             name=self.run.name,
             path=printable(self.run.path),
             checked=checked,
             watchpoints=tuple(
-                self._summaries.of(each, progress.watchpoints.get(each.name), known) for each in self.config.watchpoints
+                self._summaries.of(each, progress.watchpoints.get(each.name), named) for each in self.config.watchpoints
             ),
             incidents=self._incidents,
             ranks=ranks,
@@ -226,5 +244,6 @@ class Engine:
             backlog=len(scanner.backlog) + (0 if self._finished else scanner.waiting),
             scanned_at=self._scanned_at,
             problem=scanner.problem,
+            awaited=bool(scanner.problem) and not scanner.blocked,
         )
         return replace(summary, verdict=status.verdict(summary, behind))

@@ -4,10 +4,11 @@ import itertools
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from dumpwatch.engine.rank import Rank
+from dumpwatch import kinds
+from dumpwatch.engine.steps.rank import Rank
 from dumpwatch.errors import printable
 from dumpwatch.model import Checked, Incident, RankStatus, RunStatus, Trends, Unreadable, Verdict, WatchpointStatus
-from dumpwatch.store.schema import Flaw, Head, WatchpointTotals
+from dumpwatch.store.schema import Flaw, StepHeader, WatchpointTotals
 from dumpwatch.watchpoints import Checker, Watchpoint
 
 MAX_LISTED = 1000
@@ -77,13 +78,7 @@ def verdict(status: RunStatus, behind: bool) -> Verdict:
         return "critical"
     if "warning" in severities:
         return "warning"
-    return "unchecked" if behind or has_gaps(status) else "healthy"
-
-
-def has_gaps(status: RunStatus) -> bool:
-    """Whether something that should have been checked was not."""
-    blind = any(watchpoint.problem for watchpoint in status.watchpoints)
-    return bool(not status.checked.tensors or status.unreadable_now or status.missing_ranks or status.problem or blind)
+    return "unchecked" if behind or status.has_gaps else "healthy"
 
 
 def last_good_iteration(
@@ -91,11 +86,11 @@ def last_good_iteration(
 ) -> int | None:
     """The last that was wholly checked: before the first open fault of the values, or else on every rank."""
 
-    def last_good(heads: Sequence[Head]) -> Head | None:
+    def last_good(heads: Sequence[StepHeader]) -> StepHeader | None:
         return next((h for h in reversed(heads) if h.settled and not any(key in flawed for key in h.folders)), None)
 
     for fault in incidents:
-        if fault.state == "open" and fault.pages and fault.kind not in ("stall", "straggler") and fault.rank in ranks:
+        if fault.state == "open" and fault.is_alert and kinds.of(fault.kind).is_of_values and fault.rank in ranks:
             steps = [head for head in ranks[fault.rank].heads if head.execution == fault.execution]
             began = next((at for at, head in enumerate(steps) if head.iteration == fault.onset), 0)
             good = last_good(steps[:began])

@@ -1,6 +1,6 @@
-"""Data flow, roles and source lines, from MindSpore's graph files or inferred from msprobe's records."""
+"""What feeds what, each tensor's role, and its line of code, in the same terms for every source."""
 
 from dumpwatch.graph.graphs import Graph, Graphs
-from dumpwatch.graph.roles import Role, Weight
+from dumpwatch.roles import Role, Weight
 
 __all__ = ["Graph", "Graphs", "Role", "Weight"]

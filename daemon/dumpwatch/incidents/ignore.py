@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dumpwatch.graph import Graphs
-from dumpwatch.model import Incident, Kind
-from dumpwatch.settings import Section
+from dumpwatch.kinds import KINDS
+from dumpwatch.model import Incident
+from dumpwatch.settings import Section, nearest
 from dumpwatch.watchpoints.patterns import Name, Patterns
 
 
@@ -15,13 +16,16 @@ class Ignore(Section, frozen=True, kw_only=True):
 
     nodes: str | tuple[str, ...] = ()
     node: str | tuple[str, ...] = ()
-    kinds: Kind | tuple[Kind, ...] = ()
-    kind: Kind | tuple[Kind, ...] = ()
+    kinds: str | tuple[str, ...] = ()
+    kind: str | tuple[str, ...] = ()
     reason: str = ""
 
     def __post_init__(self) -> None:
         if not self.patterns and not self.of_kinds:
             raise ValueError("this would silence everything; give nodes, a kind, or both")
+        for kind in self.of_kinds:
+            if kind not in KINDS:
+                raise ValueError(f"unknown kind {kind!r}; {nearest(kind, KINDS)}")
         if not all(self.patterns):
             raise ValueError('an empty pattern matches no node; write "*" for all')
 
@@ -46,7 +50,7 @@ class Ignores:
     def __bool__(self) -> bool:
         return bool(self._tables)
 
-    def match(self, kind: Kind, rank: int, graph: int, node: str, op_type: str) -> Ignore | None:
+    def match(self, kind: str, rank: int, graph: int, node: str, op_type: str) -> Ignore | None:
         name = None
         for table, patterns in self._tables:
             if table.of_kinds and kind not in table.of_kinds:

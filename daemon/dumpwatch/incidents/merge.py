@@ -5,29 +5,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dumpwatch.incidents.episodes import GATHERED, Family
+from dumpwatch import kinds
+from dumpwatch.findings import GATHERED, Family, Finding
+from dumpwatch.incidents.kinship import AFTERMATH, SOON, is_one_fault
 from dumpwatch.model import SEVERITIES, Incident
 
-SOON = 3
-AFTERMATH = 8
-"""Both count dumped iterations."""
 MAX_TOLD = 6
-
-_LEADING = ("operator_overflow", "non_finite", "persistent_overflow", "dead_activation", "vanishing_gradient", "spike")
-_LASTING = ("dead_activation", "vanishing_gradient")
-_FINITE = ("spike", *_LASTING, "stuck_weight", "replica_drift")
-
-
-class Finding(NamedTuple):
-    incident: Incident
-    family: Family = "other"
-    position: int = 0
-    certain: bool = True
-    """Whether it shows where the fault began."""
-    mild: bool = False
 
 
 class Case(NamedTuple):
+    """One fault as an incident that has no id yet."""
+
     incident: Incident
     members: list[Incident]
     position: int
@@ -35,79 +23,54 @@ class Case(NamedTuple):
 
 def _order(finding: Finding) -> tuple[int, int, int, bool, int, int]:
     incident = finding.incident
-    rank = _LEADING.index(incident.kind) if incident.kind in _LEADING else len(_LEADING)
-    return incident.execution, incident.iteration, rank, not finding.certain, finding.position, incident.rank
+    precedence = kinds.of(incident.kind).precedence
+    return incident.execution, incident.iteration, precedence, not finding.certain, finding.position, incident.rank
 
 
 def merge(findings: Iterable[Finding], stride: int) -> list[Case]:
     """`stride` is the distance between dumped iterations."""
     gathered: dict[tuple[int, Family], list[Finding]] = {}
-    pending: list[Finding] = []
-    faults: list[list[Finding]] = []
-    recent: list[tuple[list[Finding], int]] = []  # each with the last iteration of its members
+    pending, others = [], []
     for finding in sorted(findings, key=_order):
-        incident = finding.incident
         if finding.family in GATHERED:
-            gathered.setdefault((incident.execution, finding.family), []).append(finding)
+            gathered.setdefault((finding.incident.execution, finding.family), []).append(finding)
         elif finding.family == "pending":
             pending.append(finding)
         else:
-            horizon = incident.iteration - AFTERMATH * stride
-            recent = [
-                (g, last) for g, last in recent if last >= horizon and g[0].incident.execution == incident.execution
-            ]
-            for at, (group, last) in enumerate(recent):
-                if any(_belong(earlier, finding, stride) for earlier in _representatives(group)):
-                    group.append(finding)
-                    recent[at] = group, max(last, incident.last_iteration)
-                    break
-            else:
-                faults.append([finding])
-                recent.append((faults[-1], incident.last_iteration))
+            others.append(finding)
+    groups = [*gathered.values(), *_faults(others, stride)]
     # A rank that has seen only half a step says nothing new beside one that has judged it.
-    known = {
-        (f.incident.execution, f.incident.iteration, f.incident.node) for g in (*faults, *gathered.values()) for f in g
-    }
-    pending = [f for f in pending if (f.incident.execution, f.incident.iteration, f.incident.node) not in known]
-    return [_case(group, stride) for group in (*gathered.values(), *faults, pending) if group]
+    known = {_place(finding) for group in groups for finding in group}
+    pending = [finding for finding in pending if _place(finding) not in known]
+    return [_case(group, stride) for group in (*groups, pending) if group]
+
+
+def _place(finding: Finding) -> tuple[int, int, str]:
+    return finding.incident.execution, finding.incident.iteration, finding.incident.node
+
+
+def _faults(findings: list[Finding], stride: int) -> list[list[Finding]]:
+    """Each finding, in the order they began, joins the first recent group that has its kin."""
+    faults: list[list[Finding]] = []
+    recent: list[tuple[list[Finding], int]] = []  # each with the last iteration of its members
+    for finding in findings:
+        incident = finding.incident
+        horizon = incident.iteration - AFTERMATH * stride
+        recent = [(g, last) for g, last in recent if last >= horizon and g[0].incident.execution == incident.execution]
+        for at, (group, last) in enumerate(recent):
+            if any(is_one_fault(earlier, finding, stride)[0] for earlier in _representatives(group)):
+                group.append(finding)
+                recent[at] = group, max(last, incident.last_iteration)
+                break
+        else:
+            faults.append([finding])
+            recent.append((faults[-1], incident.last_iteration))
+    return faults
 
 
 def _representatives(group: list[Finding]) -> list[Finding]:
     """Enough of a group to decide by, however many ranks it has."""
     return group if len(group) <= 16 else group[:8] + group[-8:]
-
-
-def _belong(first: Finding, second: Finding, stride: int) -> bool:
-    """Whether `second`, which began no sooner, is a part of the same fault."""
-    a, b = first.incident, second.incident
-    if a.ignored != b.ignored or a.watchpoint != b.watchpoint:
-        return False
-    after_onset, after_end = (b.iteration - a.iteration) / stride, (b.iteration - a.last_iteration) / stride
-    if a.kind == b.kind and a.rank != b.rank and after_end <= 1 and "new" not in (first.family, second.family):
-        # A rank that computes its own fault elsewhere and later did not catch the first one.
-        own = second.certain and b.kind == "non_finite" and b.cause != "weights" and b.node != a.node
-        return not (own and after_onset > 1)
-    if a.kind == b.kind == "non_finite" and a.rank != b.rank and a.node == b.node and after_end <= 1:
-        return True
-    if a.ignored or a.kind == "watchpoint":
-        return False
-    if "operator_overflow" in (a.kind, b.kind) and {a.kind, b.kind} <= set(_LEADING[:3]):
-        return after_onset <= 1 or (a.kind != "operator_overflow" and after_end <= 1)
-    if first.family in ("harm", "stalled") and (b.kind in _FINITE or second.family in ("new", "unknown")):
-        return after_end <= (SOON if b.kind in _FINITE else 0)
-    if second.family in ("harm", "stalled", "unknown", "new") and b.cause != "batch":
-        if a.kind == "spike" or (first.family == "stalled" and second.family == "harm"):
-            return after_end <= SOON
-        if first.family == "new":
-            return second.family != "new" and after_onset <= SOON
-        return a.kind in _LASTING and after_onset <= AFTERMATH and after_end <= SOON
-    if first.family in ("unknown", "new"):
-        return b.kind in _FINITE[:3] and after_onset <= SOON
-    if a.kind == "spike":
-        return b.kind in (*_LASTING, "stuck_weight") and after_end <= AFTERMATH
-    if a.kind in _LASTING and b.kind in (*_LASTING, "stuck_weight"):
-        return after_end <= SOON
-    return a.kind in _LASTING and b.kind == "spike" and after_onset <= AFTERMATH
 
 
 def _lead(group: list[Finding], stride: int) -> Finding:
@@ -121,14 +84,20 @@ def _lead(group: list[Finding], stride: int) -> Finding:
             return min([first, *(sooner if families == ("harm",) else ()), *records], key=_order)
     first = group[0]
     if first.mild:  # the update that kills a layer jolts the loss too, and the lasting damage matters more
-        first = _next_of(group, _LASTING, first.incident.last_iteration + SOON * stride) or first
-    if first.incident.kind == "vanishing_gradient":
-        first = _next_of(group, ("dead_activation",), first.incident.iteration + SOON * stride) or first
+        damage = [f for f in group if _effect(f.incident) == "damage"]
+        first = _next_of(damage, first.incident.last_iteration + SOON * stride) or first
+    if first.incident.kind == "vanishing_gradient":  # gradients vanish behind a dead layer, and not the reverse
+        dead = [f for f in group if f.incident.kind == "dead_activation"]
+        first = _next_of(dead, first.incident.iteration + SOON * stride) or first
     return first
 
 
-def _next_of(group: list[Finding], kinds: tuple[str, ...], horizon: int) -> Finding | None:
-    return next((f for f in group if f.incident.kind in kinds and f.incident.iteration <= horizon), None)
+def _next_of(findings: list[Finding], horizon: int) -> Finding | None:
+    return next((finding for finding in findings if finding.incident.iteration <= horizon), None)
+
+
+def _effect(incident: Incident) -> kinds.Effect:
+    return kinds.of(incident.kind).effect
 
 
 def _case(group: list[Finding], stride: int) -> Case:
@@ -137,26 +106,13 @@ def _case(group: list[Finding], stride: int) -> Case:
         return Case(members[0], members, group[0].position)
     leader = _lead(group, stride)
     lead = leader.incident
-    alike = [member for member in members if member.kind == lead.kind]
     ranks = tuple(sorted({rank for member in members for rank in member.ranks or (member.rank,)}))
-    before, after = [], []
-    told = {lead.kind: lead}
-    for member in members:
-        if told.setdefault(member.kind, member) is member and member is not lead:
-            kind = member.kind.replace("_", " ")
-            if member.iteration < lead.iteration or (member.iteration == lead.iteration and member.kind == "spike"):
-                before.append(f"Before it, from iteration {member.iteration} ({kind}): {member.summary}")
-            else:
-                after.append(f"With it, from iteration {member.iteration} ({kind}): {member.summary}")
-    if others := [rank for rank in ranks if rank not in (lead.ranks or (lead.rank,))]:
-        listed = ", ".join(map(str, others[:MAX_TOLD])) + (" and more" if len(others) > MAX_TOLD else "")
-        caught = lead.kind == "non_finite" and not any(f.certain and f.incident.rank != lead.rank for f in group)
-        after.insert(0, f"It {'spread to' if caught else 'also shows on'} rank{'s' * (len(others) > 1)} {listed}.")
+    before, after = _other_kinds(lead, members)
     summary, onset = lead.summary, min(member.onset for member in members)
-    if spike := next((m for m in members if m.kind == "spike" and m.iteration < lead.iteration), None):
-        summary += f" A spike in iteration {spike.iteration} led up to it."
-    # What followed a fault may be slow to pass, and the incident lasts as long. What led to it is over with it.
-    lasting = [member for member in members if member.kind == lead.kind or member.kind != "spike"]
+    if jolt := next((m for m in members if _effect(m) == "jolt" and m.iteration < lead.iteration), None):
+        summary += f" {kinds.of(jolt.kind).title} in iteration {jolt.iteration} led up to it."
+    # It stays open while any consequence is open, but a jolt does not keep another kind's incident open.
+    lasting = [member for member in members if member.kind == lead.kind or _effect(member) != "jolt"]
     incident = replace(
         lead,
         state="open" if any(member.state == "open" for member in lasting) else "closed",
@@ -165,7 +121,30 @@ def _case(group: list[Finding], stride: int) -> Case:
         first_iteration=onset if onset < lead.iteration else None,
         last_iteration=max(member.last_iteration for member in members),
         ranks=ranks,
-        hits=sum(member.hits for member in alike),
-        story=(*before, *lead.story, *after),
+        hits=sum(member.hits for member in members if member.kind == lead.kind),
+        story=(*before, *lead.story, *_other_ranks(lead, group, ranks), *after),
     )
     return Case(incident, members, leader.position)
+
+
+def _other_kinds(lead: Incident, members: list[Incident]) -> tuple[list[str], list[str]]:
+    """A sentence on the first finding of each other kind: those that came before the lead, and those that did not."""
+    before, after = [], []
+    told = {lead.kind: lead}
+    for member in members:
+        if told.setdefault(member.kind, member) is member and member is not lead:
+            what = f"from iteration {member.iteration} ({member.kind.replace('_', ' ')}): {member.summary}"
+            if member.iteration < lead.iteration or (member.iteration == lead.iteration and _effect(member) == "jolt"):
+                before.append(f"Before it, {what}")
+            else:
+                after.append(f"With it, {what}")
+    return before, after
+
+
+def _other_ranks(lead: Incident, group: list[Finding], ranks: tuple[int, ...]) -> list[str]:
+    others = [rank for rank in ranks if rank not in (lead.ranks or (lead.rank,))]
+    if not others:
+        return []
+    listed = ", ".join(map(str, others[:MAX_TOLD])) + (" and more" if len(others) > MAX_TOLD else "")
+    caught = lead.kind == "non_finite" and not any(f.certain and f.incident.rank != lead.rank for f in group)
+    return [f"It {'spread to' if caught else 'also shows on'} rank{'s' * (len(others) > 1)} {listed}."]

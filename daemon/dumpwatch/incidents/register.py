@@ -3,82 +3,87 @@
 Nothing is stored but the incidents themselves, so a case is recognised by where one of its members began.
 """
 
-import time
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from dumpwatch.incidents.merge import AFTERMATH, Case
+from dumpwatch import kinds
+from dumpwatch.clock import Clock
+from dumpwatch.findings import anchor
+from dumpwatch.incidents.kinship import AFTERMATH
+from dumpwatch.incidents.merge import Case
 from dumpwatch.model import Incident
 
 MAX_INCIDENTS = 1000
-OUTSIDE = ("stall", "straggler")
-
-
-def _anchor(incident: Incident) -> tuple[object, ...]:
-    if incident.kind in OUTSIDE:
-        return incident.kind, incident.rank, incident.sequence
-    return incident.execution, incident.rank, incident.iteration, incident.node, incident.watchpoint
 
 
 def _is_alarm(incident: Incident) -> bool:
-    return incident.pages or incident.ignored or incident.kind == "watchpoint"
+    return incident.is_alert or incident.ignored or incident.kind == "watchpoint"
+
+
+def _can_be_revised(incident: Incident) -> bool:
+    """Whether judging the same steps again finds it again. Another version's kinds, and the job's pace, are not."""
+    return incident.kind in kinds.KINDS and kinds.of(incident.kind).is_of_values
 
 
 class Register:
-    def __init__(self, run: str, stored: Sequence[Incident], next_id: Callable[[], int]) -> None:
-        self._run, self._next_id = run, next_id
+    """The incidents of one run, with their ids."""
+
+    def __init__(self, run: str, stored: Sequence[Incident], next_id: Callable[[], int], clock: Clock) -> None:
+        self._run, self._next_id, self._clock = run, next_id, clock
         self.incidents = tuple(stored)
 
     def update(self, cases: list[Case], has_judged: Callable[[Incident], bool], execution: int) -> None:
         """`has_judged` tells whether the step at which an incident began is among those that the cases rest on."""
         cases.sort(key=lambda case: (case.incident.execution, case.incident.iteration, case.position))
         matches, unmatched = self._match(cases)
-        current: list[Incident] = []
+        current = []
         for at, case in enumerate(cases):
-            known = min(matches.get(at, ()), key=lambda known: (not _is_alarm(known), known.id), default=None)
-            incident = case.incident
-            if known is None and incident.kind not in OUTSIDE:
-                known = next((known for known in unmatched if _is_revised(known, case)), None)
-                if known and known.state == incident.state == "closed" and known.iteration < incident.iteration:
-                    continue
-                if known:
-                    unmatched.remove(known)
-                    if not has_judged(known):  # its beginning is no longer in the history, but it goes on
-                        last = max(known.last_iteration, incident.last_iteration)
-                        incident = replace(known, state=incident.state, last_iteration=last)
-                elif incident.state == "closed" and any(_is_remnant(known, incident) for known in unmatched):
-                    continue
-            number, opened_at = (known.id, known.opened_at) if known else (self._next_id(), time.time())
-            current.append(replace(incident, id=number, run=self._run, opened_at=opened_at))
-        for known in unmatched:
-            if known.state == "closed":
-                current.append(known)
-            elif known.kind in OUTSIDE or (not has_judged(known) and known.execution < execution):
-                current.append(replace(known, state="closed"))
-            elif not has_judged(known):
-                current.append(known)
-            elif _is_alarm(known):
-                story = (*known.story, "Withdrawn: data that arrived later, or new settings, do not bear it out.")
-                current.append(replace(known, state="closed", severity="info", story=story))
+            if at in matches:
+                known = min(matches[at], key=lambda known: (not _is_alarm(known), known.id))
+                current.append(self._as(known, case.incident))
+            elif incident := self._admit(case, unmatched, has_judged):
+                current.append(incident)
+        current += filter(None, (_without_a_case(known, has_judged(known), execution) for known in unmatched))
         if len(current) > MAX_INCIDENTS:
-            old = sorted((known.pages, known.id) for known in unmatched if known.state == "closed")
+            old = sorted((known.is_alert, known.id) for known in unmatched if known.state == "closed")
             gone = {number for _, number in old[: len(current) - MAX_INCIDENTS]}
             current = [incident for incident in current if incident.id not in gone]
         current.sort(key=lambda incident: (incident.execution, incident.iteration, incident.id))
         if tuple(current) != self.incidents:
             self.incidents = tuple(current)
 
+    def _as(self, known: Incident | None, incident: Incident) -> Incident:
+        number, opened_at = (known.id, known.opened_at) if known else (self._next_id(), self._clock.wall())
+        return replace(incident, id=number, run=self._run, opened_at=opened_at)
+
+    def _admit(self, case: Case, unmatched: list[Incident], has_judged: Callable[[Incident], bool]) -> Incident | None:
+        """A case that begins where no incident did corrects one, which leaves `unmatched`, or is new, or is no news."""
+        incident = case.incident
+        if not _can_be_revised(incident):
+            return self._as(None, incident)
+        known = next((known for known in unmatched if _is_revised(known, case)), None)
+        if known is None:
+            is_remnant = incident.state == "closed" and any(_is_remnant(known, incident) for known in unmatched)
+            return None if is_remnant else self._as(None, incident)
+        if known.state == incident.state == "closed" and known.iteration < incident.iteration:
+            return None
+        unmatched.remove(known)
+        if has_judged(known):
+            return self._as(known, incident)
+        # Its beginning is no longer in the history, but it goes on.
+        return replace(known, state=incident.state, last_iteration=max(known.last_iteration, incident.last_iteration))
+
     def _match(self, cases: list[Case]) -> tuple[dict[int, list[Incident]], list[Incident]]:
         """By case, the incidents that are the same as one of its members. Where there are several, one is kept."""
         anchors: dict[tuple[object, ...], list[tuple[int, Incident]]] = {}
         for at, case in enumerate(cases):
             for member in case.members:
-                anchors.setdefault(_anchor(member), []).append((at, member))
+                anchors.setdefault(anchor(member), []).append((at, member))
         unmatched, pairs = [], []
         for known in self.incidents:
-            fitting = anchors.get(_anchor(known))
-            if not fitting or (known.kind in OUTSIDE and known.state == "closed"):
+            fitting = anchors.get(anchor(known))
+            if not fitting or known.kind not in kinds.KINDS:
                 unmatched.append(known)
             else:
                 pairs += [
@@ -96,6 +101,18 @@ class Register:
         return matches, unmatched
 
 
+def _without_a_case(known: Incident, judged: bool, execution: int) -> Incident | None:
+    """What becomes of an incident that no finding bears out. `judged` says that its beginning was judged again."""
+    if known.state == "closed":
+        return known
+    if not kinds.of(known.kind).is_of_values:
+        return replace(known, state="closed")
+    if not (judged and _can_be_revised(known)):  # nothing speaks against it, so only a restart of the job ends it
+        return replace(known, state="closed") if known.execution < execution else known
+    story = (*known.story, "Withdrawn: data that arrived later, or new settings, do not bear it out.")
+    return replace(known, state="closed", severity="info", story=story) if _is_alarm(known) else None
+
+
 def _difference(known: Incident, member: Incident, whole: Incident) -> tuple[bool, ...]:
     return (
         known.kind != member.kind,
@@ -108,7 +125,7 @@ def _difference(known: Incident, member: Incident, whole: Incident) -> tuple[boo
 def _is_revised(known: Incident, case: Case) -> bool:
     """Whether a case is a known incident whose origin has been corrected."""
     incident = case.incident
-    if known.execution != incident.execution or known.watchpoint != incident.watchpoint or known.kind in OUTSIDE:
+    if known.execution != incident.execution or known.watchpoint != incident.watchpoint or not _can_be_revised(known):
         return False
     if not any(member.kind == known.kind for member in case.members) and _is_alarm(known):
         return False
@@ -123,4 +140,4 @@ def _is_remnant(known: Incident, incident: Incident) -> bool:
     """Ranks and detectors forget their oldest episodes one by one. What is left of an old case is nothing new."""
     same = known.execution == incident.execution and known.watchpoint == incident.watchpoint
     near = known.iteration - AFTERMATH <= incident.iteration <= known.last_iteration + AFTERMATH
-    return same and near and known.state == "closed" and known.pages and incident.pages and known.kind not in OUTSIDE
+    return same and near and known.state == "closed" and known.is_alert and incident.is_alert and _can_be_revised(known)

@@ -20,7 +20,7 @@ class Announcer:
 
     def tell(self, status: RunStatus) -> None:
         if status.problem and status.problem != self._problem:
-            level = logging.INFO if "waiting for" in status.problem else logging.WARNING
+            level = logging.INFO if status.awaited else logging.WARNING
             log.log(level, "%s: %s", status.name, status.problem)
         self._problem = status.problem
         if status.incidents is not self._incidents:

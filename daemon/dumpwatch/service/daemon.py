@@ -17,10 +17,9 @@ from msgspec.structs import replace
 
 from dumpwatch import __version__, config, metrics
 from dumpwatch.config import Config, Run
-from dumpwatch.dumps import measure
-from dumpwatch.engine.overview import Overview
 from dumpwatch.errors import ConfigError, plain, printable
 from dumpwatch.model import Incident
+from dumpwatch.runs import Overview
 from dumpwatch.service import globs, systemd
 from dumpwatch.service.actions import Actions
 from dumpwatch.service.exposure import Exposure
@@ -28,6 +27,7 @@ from dumpwatch.service.listener import Listener, bind
 from dumpwatch.service.recorder import FlightRecorder
 from dumpwatch.service.watch import Watch
 from dumpwatch.store import Database
+from dumpwatch.tensorfiles import measure
 from dumpwatch.web.app import create_app
 
 log = logging.getLogger(__name__)

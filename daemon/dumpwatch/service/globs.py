@@ -1,9 +1,7 @@
 """Turns a run whose path is a glob into one run per folder."""
 
-import contextlib
 import glob
 import heapq
-import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from dumpwatch.config import Run
-from dumpwatch.engine.overview import RunView
 from dumpwatch.errors import printable
 from dumpwatch.model import RunStatus
+from dumpwatch.runs import RunView
+from dumpwatch.sources import layouts
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +27,10 @@ def match(patterns: Iterable[str]) -> dict[str, list[str]]:
     matches = {}
     for pattern in patterns:
         found = [os.path.normpath(path) for path in glob.iglob(os.path.join(pattern, ""))]
-        matches[pattern] = sorted(heapq.nlargest(MAX_MATCHES, found, key=_written) if found[MAX_MATCHES:] else found)
+        matches[pattern] = sorted(
+            heapq.nlargest(MAX_MATCHES, found, key=layouts.last_written) if found[MAX_MATCHES:] else found
+        )
     return matches
-
-
-def _written(folder: str) -> float:
-    """A new iteration changes the run's own folder, or else its graph's."""
-    times = [0.0]
-    for path in (folder, *itertools.islice(glob.iglob(os.path.join(glob.escape(folder), "rank_*/*/[0-9]*")), 3)):
-        with contextlib.suppress(OSError):
-            times.append(os.path.getmtime(path))
-    return max(times)
 
 
 def announce(before: Matches, matches: Matches) -> None:

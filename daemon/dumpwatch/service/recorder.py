@@ -12,9 +12,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dumpwatch.config import Config
-from dumpwatch.engine.overview import Overview
-from dumpwatch.evidence.writer import Order, Writer
 from dumpwatch.model import Incident, RecorderStatus, RunStatus
+from dumpwatch.runs import Overview
+from dumpwatch.snapshots.writer import Order, Writer
 from dumpwatch.store import Database
 
 log = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ class FlightRecorder:
     def _is_loaded(self) -> bool:
         """A signal that comes while the daemon starts waits for the state, or its snapshot would be empty."""
         overview = self._overview()
-        return overview.ready or all(view.store for view in overview.runs)
+        return overview.ready or all(view.reader for view in overview.runs)
 
     def _drop_recorded(self) -> None:
         for key, waiting in self._waiting.copy().items():

@@ -13,15 +13,15 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from dumpwatch.config import Config, Run
-from dumpwatch.engine import Engine, whereabouts
-from dumpwatch.engine.overview import RunView
 from dumpwatch.errors import printable
-from dumpwatch.evidence.disk import Keeper
 from dumpwatch.model import DiskStatus, Incident, RunStatus
+from dumpwatch.pipeline import PipelineStatus, Sampler
+from dumpwatch.pruning.pruner import Pruner
+from dumpwatch.runs import RunView
+from dumpwatch.runs.live import LiveRun
 from dumpwatch.service.announcer import Announcer
 from dumpwatch.service.events import Events
 from dumpwatch.store import Database, StateLostError
-from dumpwatch.throughput import Pace, Sampler
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,11 @@ QUIET_SECONDS = 1.0
 ACTIVE_SECONDS = 10.0
 """The same, if events are down."""
 HANG_SECONDS = 10.0
-HINT_SECONDS = 10.0
-MAX_WATCHED = 2000
 
 
 class Watch:
+    """Keeps one run checked: polls it, wakes for file events, samples its pipeline, and notices when it hangs."""
+
     def __init__(
         self,
         run: Run,
@@ -62,8 +62,8 @@ class Watch:
         self._output = (
             state / "pipeline" / (quote(run.name, safe="").replace("..", "%2E%2E")[:200].lstrip(".") or "run")
         )
-        self._engine: Engine | None = None
-        self._keeper: Keeper | None = None
+        self._live: LiveRun | None = None
+        self._pruner: Pruner | None = None
         self._sampler: Sampler | None = None
         self._status = RunStatus(name=run.name, path=printable(run.path))
         self._events = Events(lambda: self._woken.set())
@@ -71,28 +71,27 @@ class Watch:
         self._polling_thread: int | None = None
         """The CPU clock of the thread that is inside a poll."""
         self._hung = self._hurried = False
-        self._hint: str | None = None
-        self._hint_at = 0.0
-        self._hint_is_for_empty = True
+        self._sampled: PipelineStatus | None = None
+        """The latest sample of the pipeline, until a poll has taken it."""
         self._announcer = Announcer()
         self._reported: set[tuple[int, bool]] = set()
 
     @property
     def started(self) -> bool:
-        return self._engine is not None or self._status.problem is not None or self._hung
+        return self._live is not None or self._status.problem is not None or self._hung
 
     def view(self) -> RunView:
-        engine, status = self._engine, self._status
+        live, sampler, status = self._live, self._sampler, self._status
         if self._hung:
             problem = f"reading {status.path} has hung for over {HANG_SECONDS:.0f} s; check its disk or file server"
             status = replace(status, problem=problem, verdict=status.verdict.replace("healthy", "unchecked"))
         return RunView(
             status=status,
             root=self.run.path,
-            store=engine.store if engine else None,
-            graphs=engine.graphs if engine else None,
-            sampler=self._sampler,
-            disk=self._keeper.status if self._keeper else DiskStatus(),
+            reader=live.reader if live else None,
+            pipeline=sampler.status if sampler else None,
+            rings=sampler.rings if sampler else list,
+            disk=self._pruner.status if self._pruner else DiskStatus(),
             event_errors=self._events.errors,
         )
 
@@ -148,68 +147,55 @@ class Watch:
         began = time.thread_time()
         with self._turn:
             try:
-                engine, keeper = self._current()
-                more = engine.poll()
-                keeper.tend(time.monotonic())
+                live, pruner = self._current()
+                sampled, self._sampled = self._sampled, None
+                if sampled:
+                    live.follow_pace(sampled)
+                more = live.poll()
+                activity = live.activity()
+                pruner.tend(activity, time.monotonic())
             except (StateLostError, OSError, sqlite3.OperationalError, MemoryError) as error:
                 # Nothing of the failed poll was stored, so a new engine neither skips nor recounts.
-                self._engine = None
-                self._publish(replace(self._status, verdict="unchecked", problem=f"starting over after: {error}"))
+                self._live = None
+                problem = f"starting over after: {error}"
+                self._publish(replace(self._status, verdict="unchecked", problem=problem, awaited=False))
                 return 1.0, frozenset(), []
-        scanner = engine.scanner
-        self._publish(engine.status if engine.behind else self._with_hint(engine))
-        critical = [
-            (each, not engine.behind and engine.is_fresh(each))
-            for each in engine.status.incidents
-            if each.severity == "critical"
-        ]
-        critical = [(each, fresh) for each, fresh in critical if (each.id, fresh) not in self._reported]
-        self._reported.update((each.id, fresh) for each, fresh in critical)
-        silence = time.monotonic() - max(scanner.found_at.values(), default=-ACTIVE_SECONDS)
-        watchable = silence >= QUIET_SECONDS and not scanner.problem and len(scanner.hot) <= MAX_WATCHED
-        hot = scanner.hot.values() if watchable else ()
-        folders = frozenset(folder.path for folder in hot if folder.seen and printable(folder.path) == folder.path)
-        if engine.behind or keeper.busy:
-            return 0, folders, critical
-        blind = not (watchable and self._events.working) and (silence < ACTIVE_SECONDS or scanner.problem)
-        if not (more or blind or scanner.expecting):
-            return IDLE_SECONDS, folders, critical
-        least, most = WRITING_SECONDS
-        pause = most if scanner.problem else min(max(least, PAUSE_FACTOR * (time.thread_time() - began)), most)
+        self._publish(live.status)
+        silence = time.monotonic() - max(activity.found_at.values(), default=-ACTIVE_SECONDS)
+        folders = live.hot_folders() if silence >= QUIET_SECONDS and activity.reachable else None
+        blind = (folders is None or not self._events.working) and (silence < ACTIVE_SECONDS or not activity.reachable)
+        if live.behind or pruner.busy:
+            pause = 0.0
+        elif more or blind or live.expecting:
+            pause = self._short_pause(more, activity.reachable, time.thread_time() - began)
+        else:
+            pause = IDLE_SECONDS
+        return pause, folders or frozenset(), self._unreported(live)
+
+    def _short_pause(self, more: bool, reachable: bool, cpu_seconds: float) -> float:
         # A step that has just begun is judged by the next poll, so that one comes at once, but only every other time.
         self._hurried = more and not self._hurried
-        return 0 if self._hurried else pause, folders, critical
+        least, most = WRITING_SECONDS
+        return 0 if self._hurried else min(max(least, PAUSE_FACTOR * cpu_seconds), most) if reachable else most
 
-    def _current(self) -> tuple[Engine, Keeper]:
-        run, config, engine = self.run, self.config, self._engine
-        if engine is None or self._keeper is None or engine.run.own_ranks != run.own_ranks:
-            engine = Engine(run, config, self._database)
-            self._keeper, self._engine = Keeper(engine), engine
-            self._announcer = Announcer(engine.status.incidents)
+    def _unreported(self, live: LiveRun) -> list[tuple[Incident, bool]]:
+        critical = [each for each in live.status.incidents if each.severity == "critical"]
+        news = [(each, not live.behind and live.is_fresh(each)) for each in critical]
+        news = [(each, fresh) for each, fresh in news if (each.id, fresh) not in self._reported]
+        self._reported.update((each.id, fresh) for each, fresh in news)
+        return news
+
+    def _current(self) -> tuple[LiveRun, Pruner]:
+        run, config, live = self.run, self.config, self._live
+        before = live.activity() if live else None
+        if not (live and before and self._pruner) or before.run.own_ranks != run.own_ranks:
+            live = LiveRun(run, config, self._database)
+            self._pruner, self._live = Pruner(live.reader, live.activity()), live
+            self._announcer = Announcer(live.status.incidents)
             self._reported.clear()
-        elif engine.run != run or engine.config is not config:
-            engine.reconfigure(run, config)
-        return engine, self._keeper
-
-    def _with_hint(self, engine: Engine) -> RunStatus:
-        """Say why a folder that exists has nothing to check, or only loose files above a run."""
-        status = engine.status
-        if status.problem or not engine.only_loose_files:
-            return status
-        empty = not (status.checked.tensors or status.unreadable_now or status.backlog)
-        if time.monotonic() >= self._hint_at or empty != self._hint_is_for_empty:
-            self._hint_at, self._hint_is_for_empty = time.monotonic() + HINT_SECONDS, empty
-            path, hot = self.run.path, engine.scanner.hot
-            inside = whereabouts.enclosing(path) if empty else None
-            near = [inside[0]] if inside else whereabouts.runs_near(path)
-            if not empty:
-                self._hint = whereabouts.explain_loose(path, near)
-            elif near or (len(hot) == 1 and hot[()].children):
-                self._hint = whereabouts.explain_empty(path, near)
-            else:
-                self._hint = "waiting for the first tensor"
-        verdict = status.verdict.replace("healthy", "unchecked") if self._hint else status.verdict
-        return replace(status, problem=self._hint, verdict=verdict)
+        elif before.run != run or before.config is not config:
+            live.reconfigure(run, config)
+        return live, self._pruner
 
     def _publish(self, status: RunStatus) -> None:
         self._status = status
@@ -218,7 +204,6 @@ class Watch:
     async def _sample(self) -> None:
         limiter = anyio.CapacityLimiter(1)
         sampling = None
-        pace = Pace(None)
         while True:
             run, settings = self.run, self.config.pipeline
             if sampling != (settings, run.own_ranks) or self._sampler is None:
@@ -226,12 +211,7 @@ class Watch:
                 self._sampler = await anyio.to_thread.run_sync(
                     Sampler, run.path, self._output, *sampling, abandon_on_cancel=True, limiter=limiter
                 )
-            pace.stall_after_seconds = run.stall_after_seconds or settings.stall_after_seconds
             began = time.monotonic()
             await anyio.to_thread.run_sync(self._sampler.sample, began, abandon_on_cancel=True, limiter=limiter)
-            if (engine := self._engine) and not self._hung:
-                progress = {each.rank: (each.execution, each.iteration, each.tensors) for each in self._status.ranks}
-                engine.outside = pace.update(
-                    time.monotonic(), progress, len(engine.scanner.backlog), self._sampler.status
-                )
+            self._sampled = self._sampler.status
             await anyio.sleep(max(REST_SECONDS / 2, began + settings.sample_seconds - time.monotonic()))

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpwatch.errors import IncompleteError, UnreadableError
+from dumpwatch.files import open_regular
 from dumpwatch.stats.dtypes import byte_size, decode, storage
 from dumpwatch.stats.elements import Axis, Elements, row_major
 
@@ -49,7 +50,7 @@ class _Window(NamedTuple):
 
 def read_array(elements: Elements) -> NDArray[Any]:
     """The values in logical order and shape, in native byte order. bfloat16 and 8-bit floats become float32."""
-    with open(elements.path, "rb", buffering=0, opener=_without_waiting) as file:
+    with open_regular(elements.path) as file:
         check(elements, os.fstat(file.fileno()).st_size)
         if is_row_major(elements):
             stored = read_span(file.fileno(), elements, 0, elements.count)
@@ -62,17 +63,13 @@ def read_bytes(elements: Elements) -> bytes:
     """`read_array` as bytes."""
     if not is_row_major(elements) or elements.big_endian or storage(elements.dtype).name != elements.dtype:
         return read_array(elements).tobytes()
-    with open(elements.path, "rb", opener=_without_waiting) as file:
+    with open_regular(elements.path) as file:
         check(elements, os.fstat(file.fileno()).st_size)
         file.seek(elements.offset)
         data = file.read(size := byte_size(elements.dtype, elements.count))
     if len(data) < size:
         raise IncompleteError(CUT_WHILE_READ)
     return data
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def check(elements: Elements, file_size: int) -> None:

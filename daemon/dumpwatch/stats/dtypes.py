@@ -74,3 +74,7 @@ def _values(dtype: str) -> NDArray[np.float32]:
     values[list(kind.infinite)] *= np.inf
     values[list(kind.nan)] = np.nan
     return values.astype(np.float32)
+
+
+LARGEST = {"float16": 65504.0, "bfloat16": 3.3895e38, "float32": 3.4028e38, "float64": 1.7976e308}
+"""The largest finite value of each floating-point type that models compute in."""

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from dumpwatch.errors import StateError
+from dumpwatch.store.migrations import migrate
 from dumpwatch.store.schema import TABLES, VERSION
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,11 @@ class StateLostError(StateError):
 class Database:
     """One connection, shared by threads under a lock: one writer and short reads."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        """Open the state in `folder`, for this process alone. With no folder it vanishes on closing."""
+    def __init__(self, folder: Path | None = None, *, read_only: bool = False) -> None:
+        """Open the state in `folder`, for this process alone. With no folder it vanishes on closing.
+
+        A reader changes nothing, and may share the folder with a daemon. Raises StateError.
+        """
         self.problem: str | None = None
         """Why the state is not being saved."""
         self.temporary = folder is None
@@ -43,8 +47,11 @@ class Database:
         self._file = folder and folder.absolute() / "state.sqlite3"
         self._lock = threading.RLock()
         self._retry_at = 0.0
-        self._owner = folder and _own(folder)
-        self._open()
+        self._owner = _own(folder) if folder and not read_only else None
+        if self._file and read_only:
+            self._connection, self._file = _open_as_reader(self._file), None
+        else:
+            self._open()
         self._last_incident = 0
         with contextlib.suppress(StateLostError):
             self._last_incident = self.query("SELECT coalesce(max(id), 0) FROM incidents")[0][0]
@@ -222,6 +229,7 @@ def _open_file(file: Path) -> sqlite3.Connection:
         )
         if version == 0:
             _create(connection)
+        migrate(connection, version)
         reserve = file.with_name("reserve")
         reserve.touch(mode=0o600)
         if reserve.stat().st_size < RESERVE_BYTES:
@@ -230,14 +238,31 @@ def _open_file(file: Path) -> sqlite3.Connection:
     return connection
 
 
+def _open_as_reader(file: Path) -> sqlite3.Connection:
+    if not file.is_file():
+        raise StateError(f"{file.parent} holds no state; give the folder that `dumpwatch run` names when it is ready")
+    if not (connection := _open_to_read(file)):
+        raise StateError(f"cannot read {file}; it may be another user's, or damaged, or from a newer dumpwatch")
+    return connection
+
+
 def _open_to_read(file: Path) -> sqlite3.Connection | None:
-    """The stored state, if there is any. Without write access SQLite may be able to read only the main file."""
+    """The stored state, if there is any. It is left as it is, so an older format is migrated in a temporary copy.
+
+    Without write access SQLite may be able to read only the main file.
+    """
     for options in ("mode=ro", "immutable=1"):
         with contextlib.suppress(sqlite3.Error), contextlib.ExitStack() as failure:
             connection = failure.enter_context(contextlib.closing(_connect(f"{file.as_uri()}?{options}")))
-            if connection.execute("PRAGMA user_version").fetchone() == (VERSION,):
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version == VERSION:
                 failure.pop_all()
                 return connection
+            if 0 < version < VERSION:
+                copy = _connect("")
+                connection.backup(copy)
+                migrate(copy, version)
+                return copy
     return None
 
 

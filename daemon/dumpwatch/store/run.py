@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.model import Hit, Incident, Layout, Tensor
+from dumpwatch.roles import Declaration
 from dumpwatch.store.database import Database, Statement
-from dumpwatch.store.schema import BUCKET, Cursor, Head, Progress, RankTotals
+from dumpwatch.store.schema import BUCKET, Cursor, Progress, RankTotals, StepHeader
 from dumpwatch.table import ROW, Catalog, Rows
 
 T = TypeVar("T")
@@ -32,12 +33,13 @@ class RunStore:
         self._queued: list[Statement] = []
         self.name = name
         key = (name, os.fsencode(path))
-        database.write([("INSERT OR IGNORE INTO runs VALUES (NULL, ?, ?, ?)", [(*key, msgpack.encode(Progress()))])])
-        self._id: int = database.query("SELECT id FROM runs WHERE name = ? AND path = ?", *key)[0][0]
-        tensors = self._load(Tensor, "SELECT body FROM tensors WHERE run = ? ORDER BY id")
-        layouts = self._load(Layout, "SELECT body FROM layouts WHERE run = ? ORDER BY id")
-        self.catalog = Catalog(tensors, layouts)
-        self._stored = {"tensors": len(tensors), "layouts": len(layouts)}
+        find = "SELECT id FROM runs WHERE name = ? AND path = ?"
+        if not database.query(find, *key):
+            database.write([("INSERT INTO runs VALUES (NULL, ?, ?, ?)", [(*key, msgpack.encode(Progress()))])])
+        self._id: int = database.query(find, *key)[0][0]
+        self.catalog = self._load_catalog()
+        self._stored_layouts = self._query("SELECT count(*) FROM layouts WHERE run = ?")[0][0]
+        self._stored_tensors, self._stored_declarations = len(self.catalog.tensors), len(self.catalog.declared)
         self.progress = self._load(Progress, "SELECT progress FROM runs WHERE id = ?")[0]
 
     # Reading
@@ -53,6 +55,16 @@ class RunStore:
         with self._database.session(self._generation):
             return [(row[0], msgpack.decode(row[-1], type=kind)) for row in self._query(sql, *parameters)]
 
+    def _load_catalog(self) -> Catalog:
+        catalog = Catalog(layouts=self._load(Layout, "SELECT body FROM layouts WHERE run = ? ORDER BY id"))
+        for source, tensor in self._load_pairs(Tensor, "SELECT source, body FROM tensors WHERE run = ? ORDER BY id"):
+            catalog.expect(source)
+            catalog.tensors.id(tensor)
+        declared = "SELECT id, declaration FROM tensors WHERE run = ? AND declaration NOT NULL ORDER BY id"
+        for number, declaration in self._load_pairs(Declaration, declared):
+            catalog.declare(number, declaration)
+        return catalog
+
     def cursor(self, path: bytes) -> Cursor | None:
         return next(iter(self._load(Cursor, "SELECT cursor FROM folders WHERE run = ? AND path = ?", path)), None)
 
@@ -67,11 +79,11 @@ class RunStore:
     def ranks(self) -> list[tuple[int, RankTotals]]:
         return self._load_pairs(RankTotals, "SELECT rank, totals FROM ranks WHERE run = ?")
 
-    def heads(self, rank: int | None = None, last: int = -1) -> list[tuple[int, Head]]:
+    def heads(self, rank: int | None = None, last: int = -1) -> list[tuple[int, StepHeader]]:
         """Ranks with the steps that history still holds, or the `last` few of them, oldest first."""
         sql = """SELECT rank, head FROM steps WHERE run = ?1 AND rank = coalesce(?2, rank)
                  ORDER BY execution DESC, start DESC, iteration DESC, id DESC LIMIT ?3"""
-        return self._load_pairs(Head, sql, rank, last)[::-1]
+        return self._load_pairs(StepHeader, sql, rank, last)[::-1]
 
     def rows(self, step: int) -> Rows:
         """In order of sequence."""
@@ -146,15 +158,15 @@ class RunStore:
     def put_rank(self, rank: int, totals: RankTotals) -> None:
         self._queue("INSERT OR REPLACE INTO ranks VALUES (?, ?, ?)", rank, msgpack.encode(totals))
 
-    def put_head(self, rank: int, head: Head) -> None:
+    def put_head(self, rank: int, head: StepHeader) -> None:
         columns = (head.id, rank, head.execution, head.iteration, head.start, msgpack.encode(head))
         self._queue("INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?, ?, ?, ?)", *columns)
 
-    def append_rows(self, head: Head, rows: Rows) -> None:
+    def append_rows(self, head: StepHeader, rows: Rows) -> None:
         head.pieces += 1
         self._queue("INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)", head.id, -head.pieces, rows.tobytes())
 
-    def file_rows(self, head: Head, rows: Rows) -> None:
+    def file_rows(self, head: StepHeader, rows: Rows) -> None:
         """Replace all that is stored of a step."""
         self._queue("DELETE FROM history WHERE run = ? AND step = ?", head.id)
         head.pieces = 0
@@ -202,15 +214,32 @@ class RunStore:
         """Queue `progress`, which `commit` does by itself whenever anything else has changed."""
         self._queue("UPDATE runs SET progress = ?2 WHERE id = ?1", msgpack.encode(self.progress))
 
+    def _queue_catalog(self) -> None:
+        """What has been added or declared since the last commit."""
+        catalog, encode = self.catalog, msgpack.encode
+        tensors = enumerate(catalog.tensors.values[self._stored_tensors :], self._stored_tensors)
+        layouts = enumerate(catalog.layouts.values[self._stored_layouts :], self._stored_layouts)
+        declared = set(catalog.declared[self._stored_declarations :])
+        self._queued += [
+            (
+                "INSERT INTO tensors VALUES (?, ?, ?, ?, NULL)",
+                [(self._id, n, encode(each), catalog.source_of(n)) for n, each in tensors],
+            ),
+            ("INSERT INTO layouts VALUES (?, ?, ?)", [(self._id, n, encode(each)) for n, each in layouts]),
+            (
+                "UPDATE tensors SET declaration = ?3 WHERE run = ?1 AND id = ?2",
+                [(self._id, n, encode(catalog.declarations[n])) for n in declared],
+            ),
+        ]
+        self._stored_tensors, self._stored_layouts = len(catalog.tensors), len(catalog.layouts)
+        self._stored_declarations = len(catalog.declared)
+
     def commit(self) -> None:
         self._database.maintain()
         if not self._queued:
             return
-        for name, values in (("tensors", self.catalog.tensors.values), ("layouts", self.catalog.layouts.values)):
-            start, self._stored[name] = self._stored[name], len(values)
-            new = () if self._database.temporary else values[start:]  # only a restart reads them
-            rows = [(self._id, number, msgpack.encode(value)) for number, value in enumerate(new, start)]
-            self._queued.append((f"INSERT INTO {name} VALUES (?, ?, ?)", rows))
+        if not self._database.temporary:  # only a restart reads it
+            self._queue_catalog()
         self.touch()
         with self._database.session(self._generation):
             self._database.write(self._queued)

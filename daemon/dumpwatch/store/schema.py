@@ -1,17 +1,17 @@
-"""The stored format. A change to these tables or structs needs a new VERSION and a migration.
+"""The stored format. A change to these tables or structs needs a new VERSION and a migration (`migrations.py`).
 
 A new struct field with a default does not.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dumpwatch.table import StepHits
 
-VERSION = 1
+VERSION = 2
 
 TABLES = {
     "runs": "(id INTEGER PRIMARY KEY, name TEXT, path BLOB, progress BLOB, UNIQUE (name, path))",
-    "tensors": "(run INT, id INT, body BLOB, PRIMARY KEY (run, id)) WITHOUT ROWID",
+    "tensors": "(run INT, id INT, body BLOB, source TEXT, declaration BLOB, PRIMARY KEY (run, id)) WITHOUT ROWID",
     "layouts": "(run INT, id INT, body BLOB, PRIMARY KEY (run, id)) WITHOUT ROWID",
     "folders": "(run INT, path BLOB, troubled INT, cursor BLOB, PRIMARY KEY (run, path)) WITHOUT ROWID",
     "ranks": "(run INT, rank INT, totals BLOB, PRIMARY KEY (run, rank)) WITHOUT ROWID",
@@ -63,24 +63,24 @@ class Cursor(Struct, omit_defaults=True):
     flaws: dict[bytes, Flaw] = {}
     """The unreadable files."""
     generation: int = 0
-    epoch: int | None = None
+    launch: int | None = field(name="epoch", default=None)
     size: int = 0
     """Bytes of elements checked."""
     executions: tuple[int, ...] = ()
 
 
-class Head(Struct, kw_only=True, omit_defaults=True, gc=False):
+class StepHeader(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A step without its rows."""
 
     id: int
-    epoch: int
+    launch: int = field(name="epoch")
     start: int
     end: int
     iteration: int
     graph: int
     first_tensor: int
     closed: bool = False
-    """Its last row is a Parameter, which MindSpore writes at the end of a step."""
+    """Its last row is one that its source writes only at the end of a step."""
     restart: bool = False
     execution: int = 0
     opening: tuple[int, int] = (0, 0)
@@ -118,9 +118,9 @@ class Progress(Struct):
     next_step: int = 0
     unreadable_total: int = 0
     watchpoints: dict[str, WatchpointTotals] = {}
-    epochs: dict[int, dict[str, int]] = {}
+    launches: dict[int, dict[str, int]] = field(name="epochs", default_factory=dict)
     """By rank and worker: which start of the job writes there, for formats with no timestamps."""
     inherited: dict[int, tuple[int, int]] | None = None
-    """By rank: the epoch and position of the last record that was there when the run was first seen."""
+    """By rank: the launch and position of the last record that was there when the run was first seen."""
     ranks: frozenset[int] | None = None
     """The ranks that were watched then."""

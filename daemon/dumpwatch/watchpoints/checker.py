@@ -9,10 +9,10 @@ import numpy as np
 from msgspec import Struct, structs
 
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Answer, Ask
 from dumpwatch.graph import Graph
 from dumpwatch.model import Hit
 from dumpwatch.table import Catalog, Rows
+from dumpwatch.tensorfiles.jobs import Answer, Ask
 from dumpwatch.watchpoints.columns import REASONS, Columns, Mask, Obstacles
 from dumpwatch.watchpoints.conditions import Rule
 from dumpwatch.watchpoints.definitions import Selection, Watchpoint

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Answer, Ask, Change
 from dumpwatch.table import Rows
+from dumpwatch.tensorfiles.jobs import Answer, Ask, Change
 from dumpwatch.watchpoints.conditions import RANGE_PERCENTAGE, UPDATE_RATIO, Rule
 
 Floats = NDArray[np.float64]

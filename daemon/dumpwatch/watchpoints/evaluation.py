@@ -7,8 +7,8 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from dumpwatch import table
-from dumpwatch.dumps.jobs import Ask
 from dumpwatch.table import Interned, Rows
+from dumpwatch.tensorfiles.jobs import Ask
 from dumpwatch.watchpoints.columns import NO_TASK, UNDECIDED, Columns, Floats, Mask, Obstacles
 from dumpwatch.watchpoints.conditions import Limit, Rule
 

@@ -8,10 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from dumpwatch import __version__
-from dumpwatch.engine import history as histories
-from dumpwatch.engine.overview import Overview, RunView
-from dumpwatch.store import RunStore
-from dumpwatch.throughput import PipelineStatus
+from dumpwatch.pipeline import PipelineStatus
+from dumpwatch.runs import Overview, RunReader, RunView
+from dumpwatch.runs import history as histories
 from dumpwatch.web import queries, series
 
 
@@ -19,11 +18,11 @@ def json(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
 
 
-def store_of(view: RunView) -> RunStore:
+def reader_of(view: RunView) -> RunReader:
     """An empty answer would pass for a clean run."""
-    if view.store is None:
+    if view.reader is None:
         raise HTTPException(503, f"the state of run {view.status.name!r} is being loaded; try again in a moment")
-    return view.store
+    return view.reader
 
 
 def runs(overview: Overview, query: queries.Runs) -> Response:
@@ -38,7 +37,7 @@ def incidents(overview: Overview, query: queries.Incidents) -> Response:
 def hits(overview: Overview, query: queries.Hits) -> Response:
     # Ids are unique across runs, so one cursor pages through them all. One hit more shows that a page follows.
     pages = [
-        store_of(view).hits(
+        reader_of(view).hits(
             watchpoint=query.watchpoint,
             rank=query.rank,
             iteration=query.iteration,
@@ -54,9 +53,7 @@ def hits(overview: Overview, query: queries.Hits) -> Response:
 
 def history(overview: Overview, query: queries.History) -> Response:
     found = [
-        histories.query(
-            store_of(view), query.node, query.rank, query.io, query.slot, graphs=view.graphs, last=query.last
-        )
+        histories.query(reader_of(view), query.node, query.rank, query.io, query.slot, last=query.last)
         for view in queries.runs(overview, query.run)
     ]
     if query.format == "json":
@@ -67,14 +64,14 @@ def history(overview: Overview, query: queries.History) -> Response:
 
 def tensors(overview: Overview, query: queries.Tensors) -> Response:
     view = queries.one_run(overview, query.run)
-    total = len(store_of(view).catalog.tensors)
+    total = len(reader_of(view).catalog.tensors)
     end = min(query.start + query.limit, total)
     return json({"tensors": series.listing(view, query.start, end), "next": end if end < total else None})
 
 
 def pipeline(overview: Overview, query: queries.Runs) -> Response:
     def of(view: RunView) -> dict[str, object]:
-        status = view.sampler.status if view.sampler else PipelineStatus()
+        status = view.pipeline or PipelineStatus()
         return {"name": view.status.name, **msgspec.structs.asdict(status)}
 
     return json({"runs": [of(view) for view in queries.runs(overview, query.run)]})

@@ -18,7 +18,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dumpwatch.engine.overview import Overview
+from dumpwatch.runs import Overview
 from dumpwatch.store import StateLostError
 from dumpwatch.web import api, assets, queries
 

@@ -8,15 +8,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dumpwatch import table
-from dumpwatch.engine.overview import RunView
+from dumpwatch import table, verdicts
 from dumpwatch.errors import ConfigError, DumpwatchError
 from dumpwatch.model import Incident
-from dumpwatch.store import RunStore
-from dumpwatch.store.run import POINT
-from dumpwatch.store.schema import Head
-from dumpwatch.throughput import PipelineStatus
-from dumpwatch.throughput.survey import survey
+from dumpwatch.pipeline import PipelineStatus
+from dumpwatch.pipeline.survey import survey
+from dumpwatch.runs import POINT, RunReader, RunView, StepHeader
 from dumpwatch.web import assets, page, series, wording
 
 MAX_TENSORS = 100_000
@@ -39,7 +36,7 @@ def write(view: RunView, file: str) -> None:
 
 def render(view: RunView) -> str:
     status = view.status
-    incidents = [each for each in wording.by_urgency(status.incidents) if wording.is_of_values(each)]
+    incidents = [each for each in verdicts.by_urgency(status.incidents) if wording.is_of_values(each)]
     incidents.sort(key=lambda each: each.severity != "critical")
     ranks = list(dict.fromkeys([*(each.rank for each in incidents), *(each.rank for each in status.ranks)]))
     data = {
@@ -76,29 +73,29 @@ def _pipeline(view: RunView) -> PipelineStatus:
 
 def _histories(view: RunView, ranks: Sequence[int], incidents: Sequence[Incident]) -> Iterator[tuple[int, Any]]:
     """The first rank, thinned if need be, and then those that fit whole."""
-    store, room = view.store, MAX_POINTS
-    assert store
+    reader, room = view.reader, MAX_POINTS
+    assert reader
     for rank in ranks:
-        heads = [head for _, head in store.heads(rank)]
+        heads = [head for _, head in reader.steps(rank)]
         whole = sum(head.rows for head in heads) <= room
         if not whole and rank != ranks[0]:
             return
         own = [each for each in incidents if each.rank == rank]
         chosen = heads if whole else _thinned(heads, own, room)
         room -= sum(head.rows for head in chosen)
-        steps = [store.rows(head.id)[:MAX_POINTS] for head in chosen]
+        steps = [reader.rows(head.id)[:MAX_POINTS] for head in chosen]
         points = np.array([(head.id, rank, head.execution, head.iteration) for head in chosen], POINT)
         points, rows = points.repeat([len(step) for step in steps]), table.join(steps)
-        if not whole and (noted := _of_note(view, store, rank, own)):
+        if not whole and (noted := _of_note(reader, rank, own)):
             others = ~np.isin(rows["tensor"], noted)
-            their_points, their_rows = (part[-MAX_POINTS_OF_NOTE:] for part in store.history(noted, rank))
+            their_points, their_rows = (part[-MAX_POINTS_OF_NOTE:] for part in reader.history(noted, rank))
             points, rows = np.concatenate([points[others], their_points]), table.join([rows[others], their_rows])
         order = rows["tensor"].argsort(kind="stable")  # like values side by side pack smaller
         kept = {"steps": len(chosen), "steps_in_all": len(heads)}
-        yield rank, series.columns(store.catalog, points[order], table.pick(rows, order)) | kept
+        yield rank, series.columns(reader.catalog, points[order], table.pick(rows, order)) | kept
 
 
-def _thinned(heads: Sequence[Head], incidents: Sequence[Incident], room: int) -> list[Head]:
+def _thinned(heads: Sequence[StepHeader], incidents: Sequence[Incident], room: int) -> list[StepHeader]:
     """Half of the room goes to the steps nearest an incident's beginning or the end, and half to an even spread."""
     onsets = {(each.execution, each.iteration) for each in incidents[:MAX_MAPS]}
     marks = [index for index, head in enumerate(heads) if (head.execution, head.iteration) in onsets]
@@ -108,8 +105,8 @@ def _thinned(heads: Sequence[Head], incidents: Sequence[Incident], room: int) ->
     return [heads[index] for index in sorted({*distances.argsort(kind="stable")[: (count + 1) // 2].tolist(), *spread})]
 
 
-def _of_note(view: RunView, store: RunStore, rank: int, incidents: Sequence[Incident]) -> list[int]:
+def _of_note(reader: RunReader, rank: int, incidents: Sequence[Incident]) -> list[int]:
     origins = {each.node for each in incidents[:MAX_MAPS]}
-    noted = [n for n, each in enumerate(store.catalog.tensors.values) if each.node in origins and each.io == "output"]
-    loss = view.graphs.of(rank).loss() if view.graphs else None
+    noted = [n for n, each in enumerate(reader.catalog.tensors.values) if each.node in origins and each.io == "output"]
+    loss = reader.graph(rank).loss()
     return noted[:MAX_MAPS] + ([] if loss is None else [loss])

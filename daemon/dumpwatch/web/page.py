@@ -7,11 +7,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from dumpwatch import __version__, amounts
-from dumpwatch.engine.overview import Overview, RunView
+from dumpwatch import __version__, amounts, kinds, verdicts
 from dumpwatch.errors import plain
 from dumpwatch.model import Incident, RunStatus
-from dumpwatch.throughput import PipelineStatus
+from dumpwatch.pipeline import PipelineStatus
+from dumpwatch.runs import Overview, RunView
 from dumpwatch.web import assets, spread, wording
 
 MAX_INCIDENTS = 40
@@ -37,7 +37,7 @@ _ENVIRONMENT = jinja2.Environment(
 )
 _ENVIRONMENT.globals.update(wording=wording, version=__version__, assets=assets)
 _ENVIRONMENT.filters.update(
-    count=amounts.count, number=wording.number, size=amounts.size, moment=wording.moment, ranges=wording.ranges
+    count=amounts.count, number=wording.number, size=amounts.size, moment=wording.moment, ranges=amounts.ranges
 )
 
 
@@ -63,7 +63,7 @@ def report(view: RunView, pipeline: PipelineStatus, embedded: dict[str, object])
 
 
 def _live_context(overview: Overview, view: RunView | None) -> dict[str, Any]:
-    return _context(overview, view, view.sampler.status if view and view.sampler else PipelineStatus(), live=True)
+    return _context(overview, view, (view and view.pipeline) or PipelineStatus(), live=True)
 
 
 def _context(overview: Overview, view: RunView | None, pipeline: PipelineStatus, live: bool) -> dict[str, Any]:
@@ -71,24 +71,24 @@ def _context(overview: Overview, view: RunView | None, pipeline: PipelineStatus,
     if view is None:
         return context | {"state": {"run": None, "live": live, "title": "dumpwatch"}}
     status = view.status
-    judgement = wording.judge(status, live)
-    incidents = wording.by_urgency(status.incidents)
+    judgement = verdicts.judge(status, live)
+    incidents = verdicts.by_urgency(status.incidents)
     if judgement.incident:
         incidents = [judgement.incident, *(each for each in incidents if each is not judgement.incident)]
     mapped = [each for each in incidents[:MAX_INCIDENTS] if wording.is_of_values(each)]
-    focus = next((each for each in mapped if each.pages and (each.state == "open" or not live)), None)
+    focus = next((each for each in mapped if each.is_alert and (each.state == "open" or not live)), None)
     state = {
         "run": status.name,
         "live": live,
         "title": plain(f"{judgement.verdict.capitalize()}: {status.name} \N{MIDDLE DOT} dumpwatch"),
-        "catalog": len(view.store.catalog.tensors) if view.store else 0,
+        "catalog": len(view.reader.catalog.tensors) if view.reader else 0,
         "iterations": status.checked.iterations,
         "hits": sum(each.hits for each in status.watchpoints),
         "ranks": [(each.rank, each.tensors) for each in status.ranks],
         "focus": focus and focus.id,
         "incidents": [
             {name: getattr(each, name) for name in ("id", "rank", "graph", "node", "execution", "iteration")}
-            | {"title": wording.KINDS[each.kind]}
+            | {"title": kinds.of(each.kind).title}
             for each in mapped
         ],
     }
@@ -110,23 +110,23 @@ def _rank_states(status: RunStatus) -> dict[int, str]:
     states = {
         each.rank: "behind" if (each.execution, each.iteration + 1) < front else "fine" for each in status.ranks
     } | dict.fromkeys(status.missing_ranks, "missing")
-    faults = [each for each in status.incidents if each.pages and each.state == "open"]
+    faults = [each for each in status.incidents if each.is_alert and each.state == "open"]
     states |= {rank: "affected" for each in faults for rank in each.ranks if rank in states}
     states |= {each.rank: "origin" for each in faults if each.rank in states}
     return dict(sorted(states.items()))
 
 
 def map_of(view: RunView, rank: int, incident: Incident | None) -> str:
-    assert view.store
-    known = view.graphs and any(each.rank == rank for each in view.status.ranks)
-    drawn = spread.draw(view.store, view.graphs.of(rank) if view.graphs and known else None, rank, incident)
+    assert view.reader
+    known = any(each.rank == rank for each in view.status.ranks)
+    drawn = spread.draw(view.reader, view.reader.graph(rank) if known else None, rank, incident)
     return _render("map.html", map=drawn, incident=incident)
 
 
 def hits_of(view: RunView) -> str:
     """The first hits of each watchpoint."""
-    assert view.store
+    assert view.reader
     hit = [each for each in view.status.watchpoints if each.hits][:MAX_WATCHPOINTS_WITH_HITS]
     return _render(
-        "hits.html", hits=[one for each in hit for one in view.store.hits(watchpoint=each.name, limit=MAX_HITS)]
+        "hits.html", hits=[one for each in hit for one in view.reader.hits(watchpoint=each.name, limit=MAX_HITS)]
     )

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from dumpwatch.engine.overview import Overview, RunView
 from dumpwatch.model import Direction
+from dumpwatch.runs import Overview, RunView
 
 Number = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Name = Annotated[str, Meta(min_length=1, max_length=4096)]

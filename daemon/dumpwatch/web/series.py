@@ -6,9 +6,9 @@ import numpy as np
 from msgspec import Struct
 
 from dumpwatch import table
-from dumpwatch.engine.overview import RunView
 from dumpwatch.graph import Role
 from dumpwatch.model import Direction
+from dumpwatch.runs import RunView
 from dumpwatch.table import Catalog, Rows
 
 MAX_POINTS = 20_000
@@ -30,10 +30,10 @@ class Listed(Struct, frozen=True, gc=False):
 
 def listing(view: RunView, start: int, end: int) -> list[Listed]:
     """Part of the run's catalog, with the roles that the first rank's graph gives."""
-    assert view.store
-    tensors = view.store.catalog.tensors.values[start:end]
+    assert view.reader
+    tensors = view.reader.catalog.tensors.values[start:end]
     ranks = view.status.ranks
-    roles = view.graphs.of(ranks[0].rank).roles()[start:end].tolist() if view.graphs and ranks and tensors else []
+    roles = view.reader.graph(ranks[0].rank).roles()[start:end].tolist() if ranks and tensors else []
     roles += [Role.UNKNOWN] * (len(tensors) - len(roles))
     return [
         Listed(number, each.graph, each.op_type, each.node, each.io, each.slot, each.label, _ROLES[role])

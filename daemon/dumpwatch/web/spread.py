@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.graph import Graph
-from dumpwatch.graph.roles import LEFTOVER, WRITTEN
 from dumpwatch.model import Incident, Tensor
-from dumpwatch.store import RunStore
-from dumpwatch.store.schema import Head
+from dumpwatch.roles import LEFTOVER, WRITTEN
+from dumpwatch.runs import RunReader, StepHeader, step_of
 
 MAX_BANDS = 32
 MAX_COLUMNS, MIN_COLUMNS = 48, 4
@@ -59,16 +58,16 @@ class Map(NamedTuple):
     bands: list[Band]
 
 
-def draw(store: RunStore, graph: Graph | None, rank: int, incident: Incident | None) -> Map | None:
+def draw(reader: RunReader, graph: Graph | None, rank: int, incident: Incident | None) -> Map | None:
     """The steps around the incident's beginning, or else the latest. None if history holds no step of the rank."""
-    heads, onset = _window(store, rank, incident)
-    steps = [_results(store, graph, head) for head in heads]
+    heads, onset = _window(reader, rank, incident)
+    steps = [_results(reader, graph, head) for head in heads]
     if not any(len(step.tensor) for step in steps):
         return None
     # A whole step gives the order in which operators run; those that it lacks come after.
     leading = max(steps, key=lambda step: len(step.tensor))
     ids = np.concatenate([step.tensor for step in (leading, *steps)])
-    operator_of, tensors = _operators(store, ids[np.sort(np.unique(ids, return_index=True)[1])])
+    operator_of, tensors = _operators(reader, ids[np.sort(np.unique(ids, return_index=True)[1])])
 
     peaks = np.full((len(tensors), len(steps)), np.nan)
     flags = np.zeros(peaks.shape, np.uint16)
@@ -95,11 +94,11 @@ def draw(store: RunStore, graph: Graph | None, rank: int, incident: Incident | N
     return Map(rank, [head.iteration for head in heads], onset, len(tensors), _bands(states, tensors, origin))
 
 
-def _window(store: RunStore, rank: int, incident: Incident | None) -> tuple[list[Head], int | None]:
+def _window(reader: RunReader, rank: int, incident: Incident | None) -> tuple[list[StepHeader], int | None]:
     onset = None
     for last in (2 * MAX_COLUMNS, 2000, -1):  # a long run has many steps, and the wanted ones are mostly recent
-        heads = [head for _, head in store.heads(rank, last)]
-        onset = _onset(heads, incident) if incident else None
+        heads = [head for _, head in reader.steps(rank, last)]
+        onset = step_of(incident, heads) if incident else None
         if not incident or len(heads) < last or (onset is not None and onset >= MAX_COLUMNS):
             break
     if not heads:
@@ -113,13 +112,6 @@ def _window(store: RunStore, rank: int, incident: Incident | None) -> tuple[list
     return heads[start : start + width], None if onset is None else at - start
 
 
-def _onset(heads: Sequence[Head], incident: Incident) -> int | None:
-    """Training and evaluation may both have a step of that number."""
-    wanted = (incident.execution, incident.iteration)
-    found = [index for index, head in enumerate(heads) if (head.execution, head.iteration) == wanted]
-    return min(found, key=lambda index: not heads[index].start <= incident.sequence <= heads[index].end, default=None)
-
-
 class _Results(NamedTuple):
     tensor: NDArray[np.int32]
     peak: NDArray[np.float64]
@@ -129,20 +121,20 @@ class _Results(NamedTuple):
     """An input that its operator overwrote, so really a result."""
 
 
-def _results(store: RunStore, graph: Graph | None, head: Head) -> _Results:
-    rows = store.rows(head.id)
+def _results(reader: RunReader, graph: Graph | None, head: StepHeader) -> _Results:
+    rows = reader.rows(head.id)
     marks = graph.marks(rows) if graph and len(rows) else np.zeros(len(rows), np.uint16)
     kept = (rows["flags"] & table.OVERFLOW_RECORD == 0) & (marks & LEFTOVER == 0)
     peak = np.fmax(np.abs(rows["min"]), np.abs(rows["max"]))
     return _Results(rows["tensor"][kept], peak[kept], rows["flags"][kept], marks[kept] & WRITTEN > 0)
 
 
-def _operators(store: RunStore, ids: NDArray[np.int32]) -> tuple[NDArray[np.int64], list[Tensor]]:
+def _operators(reader: RunReader, ids: NDArray[np.int32]) -> tuple[NDArray[np.int64], list[Tensor]]:
     """By tensor id, its operator's number; and each operator's first result, in the order of `ids`.
 
     An operator is judged by its inputs only if none of its outputs was dumped. Other inputs get `~number`.
     """
-    known = store.catalog.tensors.values
+    known = reader.catalog.tensors.values
     tensors = [known[number] for number in ids.tolist()]
     with_output = {(each.graph, each.node) for each in tensors if each.io == "output"}
     counted = [each.io == "output" or (each.graph, each.node) not in with_output for each in tensors]

@@ -10,7 +10,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 
-from dumpwatch.engine.overview import Overview, RunView
+from dumpwatch.runs import Overview, RunView
 from dumpwatch.web import api, page, queries, series
 
 MAX_KEPT = 16
@@ -54,27 +54,27 @@ class Views:
 
     def map(self, overview: Overview, query: queries.Map) -> Response:
         view = queries.one_run(overview, query.run)
-        store, status = api.store_of(view), view.status
+        reader, status = api.reader_of(view), view.status
         incident = next((each for each in status.incidents if each.id == query.incident), None)
         rank = query.rank if query.rank is not None else incident.rank if incident else 0
         stamp = _progress(view, rank)
         place = incident and (incident.id, incident.node, incident.execution, incident.iteration)
-        return self._spared((id(store), status.name, rank, place), stamp, lambda: page.map_of(view, rank, incident))
+        return self._spared((id(reader), status.name, rank, place), stamp, lambda: page.map_of(view, rank, incident))
 
     def hits(self, overview: Overview, query: queries.Runs) -> Response:
         view = queries.one_run(overview, query.run)
         stamp = tuple((each.name, min(each.hits, page.MAX_HITS)) for each in view.status.watchpoints)
-        return self._spared((id(api.store_of(view)), view.status.name), stamp, lambda: page.hits_of(view))
+        return self._spared((id(api.reader_of(view)), view.status.name), stamp, lambda: page.hits_of(view))
 
     def series(self, overview: Overview, query: queries.Series) -> Response:
         view = queries.one_run(overview, query.run)
-        store = api.store_of(view)
+        reader = api.reader_of(view)
 
         def render() -> bytes:
-            points, rows = (part[-series.MAX_POINTS :] for part in store.history([query.tensor], query.rank))
-            return msgspec.json.encode(series.columns(store.catalog, points, rows))
+            points, rows = (part[-series.MAX_POINTS :] for part in reader.history([query.tensor], query.rank))
+            return msgspec.json.encode(series.columns(reader.catalog, points, rows))
 
-        return self._spared((id(store), query), _progress(view, query.rank), render, "application/json")
+        return self._spared((id(reader), query), _progress(view, query.rank), render, "application/json")
 
 
 def _progress(view: RunView, rank: int) -> int:

@@ -3,28 +3,30 @@
 import numpy as np
 from msgspec import field
 
-from dumpwatch.incidents.detectors.detector import Detector, State, Steps, Switch
-from dumpwatch.incidents.detectors.frame import RECTIFIERS, Frame, operation
+from dumpwatch.graph.operators import plain
+from dumpwatch.incidents.detectors.detector import Detector, PatientLimits, State, Steps
+from dumpwatch.incidents.detectors.frame import RECTIFIERS, Frame
 from dumpwatch.incidents.detectors.memory import Streaks
 
 FAINT = 1e-6
 """Smooth rectifiers such as GELU approach zero from below."""
-REDUCTIONS = frozenset(["mean", "meanext", "sum", "sumext", "reducemean", "reducesum", "square", "pow"])
+REDUCTIONS = frozenset(["mean", "sum", "reducemean", "reducesum", "square", "pow"])
 
 
-class DeadActivationLimits(Switch, frozen=True, kw_only=True):
+class DeadActivationLimits(PatientLimits, frozen=True, kw_only=True):
     patience: Steps = 5
     history: Steps = 3
 
 
-class Memory(State):
+class DeadActivationState(State, kw_only=True):
     streaks: Streaks = field(default_factory=Streaks)
 
 
-class DeadActivation(Detector[DeadActivationLimits, Memory]):
-    state_type = Memory
+class DeadActivation(Detector[DeadActivationLimits, DeadActivationState]):
+    limits_type = DeadActivationLimits
+    state_type = DeadActivationState
 
-    def look(self, frame: Frame, state: Memory) -> None:
+    def look(self, frame: Frame, state: DeadActivationState) -> None:
         # ReLU turns NaN into 0, and a loss of 0 is a margin that has been met.
         if not len(frame.rectifiers) or frame.ruined or frame.loss == 0:
             return
@@ -37,10 +39,10 @@ class DeadActivation(Detector[DeadActivationLimits, Memory]):
         due = state.streaks.advance(frame, ids, places, dead, alive, self.limits.patience, self.limits.history)
         if due is None:
             return
-        if not self.is_open(state):
+        if not state.is_open:
             due &= dead
             due[due] = [not _is_penalty(frame, place) for place in places[due]]
-        if self.begins(state, frame, due):
+        if state.begins(frame, due):
             first = state.streaks.first(due, places)
             place, onset = int(places[first]), state.streaks.onset(first)
             summary = (
@@ -52,14 +54,12 @@ class DeadActivation(Detector[DeadActivationLimits, Memory]):
             if frame.tensor(own[0]).io == "input" and (highest := rows["max"][own[0]]) < 0:
                 reason = f"Its input is at most {highest:.3g}; a large update or a shifted bias is the usual cause."
             evidence = frame.observe(*own)
-            self.open(
-                state, frame.finding("dead_activation", place, summary, reason=reason, evidence=evidence, **onset)
-            )
+            state.put(None, frame.finding("dead_activation", place, summary, reason=reason, evidence=evidence, **onset))
 
 
 def _is_penalty(frame: Frame, place: int) -> bool:
     """Whether the output is summed at once, as in a hinge loss, where zero is the aim. Pooling has more dimensions."""
     if len(frame.index.catalog.layouts[frame.rows["layout"][place]].shape) > 2:
         return False
-    later = (operation(frame.tensor(other)) for other in range(place, len(frame.rows)))
+    later = (plain(frame.tensor(other).op_type) for other in range(place, len(frame.rows)))
     return next((name for name in later if name not in RECTIFIERS), "") in REDUCTIONS

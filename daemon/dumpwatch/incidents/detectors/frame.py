@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpwatch import table
+from dumpwatch.findings import Finding
 from dumpwatch.graph import Graph, Role
-from dumpwatch.model import Incident, Kind, Observation, Tensor
+from dumpwatch.graph.operators import plain
+from dumpwatch.model import Incident, Observation, Tensor
+from dumpwatch.stats.dtypes import LARGEST
 from dumpwatch.table import Catalog, Step
 
 Ids = NDArray[np.intp]
@@ -19,20 +22,13 @@ Mask = NDArray[np.bool_]
 
 NO_IDS: Ids = np.zeros(0, np.intp)
 
-LARGEST = {"float16": 65504.0, "bfloat16": 3.3895e38, "float32": 3.4028e38, "float64": 1.7976e308}
-RECTIFIERS = frozenset(
-    ["relu", "reluv2", "reluv3", "relu6", "inplacerelu", "gelu", "geluext", "fastgelu", "silu", "hswish", "hardswish"]
-)
+RECTIFIERS = frozenset(["relu", "relu6", "inplacerelu", "gelu", "fastgelu", "silu", "hswish", "hardswish"])
 
 
-def operation(tensor: Tensor) -> str:
-    """The op type without the spelling of its framework: `ReLU` and `relu_` are both `relu`."""
-    return tensor.op_type.strip("_").lower()
-
-
-def is_result(tensor: Tensor) -> bool:
-    """Whether it is the first output of a forward call. msprobe gives a backward call the same op type."""
-    return tensor.io == "output" and tensor.slot == 0 and "backward" not in tensor.node.rsplit(".", 2)[1:]
+def is_result(graph: Graph, number: int) -> bool:
+    """Whether a tensor is the first output of a forward call. A backward call may have the same op type."""
+    tensor = graph.calls.catalog.tensors[number]
+    return tensor.io == "output" and tensor.slot == 0 and graph.forward_of(number) is None
 
 
 class Index:
@@ -47,14 +43,14 @@ class Index:
         self.places: Ids = np.full(1, -1)
         """Scratch space of -1, with one more element at the end for the id -1."""
 
-    def refresh(self) -> None:
+    def refresh(self, graph: Graph) -> None:
         tensors, layouts = self.catalog.tensors.values, self.catalog.layouts.values
         known = len(self.places) - 1
         if known < len(tensors):
             new = [
                 number
                 for number, tensor in enumerate(tensors[known:], known)
-                if is_result(tensor) and operation(tensor) in RECTIFIERS
+                if plain(tensor.op_type) in RECTIFIERS and is_result(graph, number)
             ]
             self.rectifiers = np.append(self.rectifiers, new) if new else self.rectifiers
             self.places = np.full(len(tensors) + 1, -1)
@@ -68,6 +64,7 @@ class Parts:
 
     def __init__(self, graph: Graph) -> None:
         self.version = graph.version
+        self.shows = graph.shows
         roles = graph.roles()
         self.flowing = np.flatnonzero((roles != Role.UNKNOWN) & (roles != Role.OPTIMIZER_STATE))
         """Batch, weights, activations, loss and gradients."""
@@ -91,6 +88,7 @@ class Frame:
     def __init__(self, step: Step, index: Index, graph: Graph, parts: Parts) -> None:
         self.step, self.index, self.graph, self.parts = step, index, graph, parts
         self.rows = rows = step.rows
+        self.shows = parts.shows
         # One element longer than the rows, so that the place -1 reads as NaN.
         self.magnitudes: Floats = np.empty(len(rows) + 1)
         """Per row: the largest absolute value, or the norm where the source gives no extremes."""
@@ -173,11 +171,11 @@ class Frame:
         near = range(max(0, place - 16), min(len(self.rows), place + 16))
         return [other for other in near if self.tensor(other).node == node]
 
-    def finding(self, kind: Kind, place: int, summary: str, **details: Any) -> Incident:
+    def finding(self, kind: str, place: int, summary: str, **details: Any) -> Finding:
         """A warning that names the tensor of a row, dated from this step unless `details` say otherwise."""
         step, tensor = self.step, self.tensor(place)
         details = {"iteration": step.iteration, "sequence": int(self.rows["sequence"][place]), "hits": 1} | details
-        return Incident(
+        incident = Incident(
             kind=kind,
             severity="warning",
             rank=step.rank,
@@ -191,3 +189,4 @@ class Frame:
             last_iteration=step.iteration,
             **details,
         )
+        return Finding(incident=incident)

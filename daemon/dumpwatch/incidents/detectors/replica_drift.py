@@ -11,7 +11,8 @@ import numpy as np
 from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
-from dumpwatch.incidents.detectors.detector import MAX_EPISODES, Detector, State, Switch
+from dumpwatch.findings import Episodes, Finding
+from dumpwatch.incidents.detectors.detector import Detector, Limits, State
 from dumpwatch.incidents.detectors.frame import NO_IDS, Floats, Frame, Ids, Mask
 from dumpwatch.incidents.detectors.memory import Array, realign
 from dumpwatch.model import Incident, Observation
@@ -28,7 +29,7 @@ AGREEMENTS = 4
 """Two shards can have the same statistics by chance, but not in this many steps."""
 
 
-class ReplicaDriftLimits(Switch, frozen=True, kw_only=True):
+class ReplicaDriftLimits(Limits, frozen=True, kw_only=True):
     pass
 
 
@@ -41,69 +42,65 @@ class Mark(Struct, array_like=True):
         return np.frombuffer(self.prints, np.uint32)
 
 
-class Drift(Struct):
-    finding: Incident
-    tensor: int
+class Watch(Struct, frozen=True):
+    """How a drift is followed, beside its finding, whose witness is the first weight that parted."""
+
     pair: tuple[int, int]
     """The ranks that are watched for a recovery."""
     base: Moment
     """When they last agreed."""
 
 
-class Memory(State):
+class ReplicaDriftState(State, kw_only=True):
     ids: Array = NO_IDS
     trail: dict[Moment, Mark] = field(default_factory=dict)
     """The latest steps, and ever fewer of the older ones."""
-    steps: int = 0
     stride: int = 1
     restarted: bool = True
-    execution: int = 0
-    drifts: list[Drift] = field(default_factory=list)
-    """The run's, in a checkpoint."""
+    watches: dict[Moment, Watch] = field(default_factory=dict)
+    """These and the episodes are the run's, and are filled only in a checkpoint."""
 
 
-class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
-    state_type = Memory
+class ReplicaDrift(Detector[ReplicaDriftLimits, ReplicaDriftState]):
+    limits_type = ReplicaDriftLimits
+    state_type = ReplicaDriftState
 
     def __init__(self, catalog: Catalog, limits: ReplicaDriftLimits) -> None:
         super().__init__(catalog, limits)
-        self.drifts: list[Drift] = []
+        self._drifts = Episodes()
+        self._watches: dict[Moment, Watch] = {}
+        """By the beginning of each drift."""
 
-    def findings(self) -> list[Incident]:
-        return [
-            replace(drift.finding, state="closed") if self._is_over(drift) else drift.finding for drift in self.drifts
-        ]
+    def findings(self) -> list[Finding]:
+        return [drift.closed() if self._is_over(drift) else drift for drift in self._drifts.episodes]
 
-    def _is_over(self, drift: Drift) -> bool:
-        states = [self.states[rank] for rank in drift.pair if rank in self.states]
+    def _is_over(self, drift: Finding) -> bool:
+        states = [self.states[rank] for rank in self._watches[_onset(drift)].pair if rank in self.states]
         restarted = any(
-            (state.restarted and state.steps) or state.execution > drift.finding.execution for state in states
+            (state.restarted and state.steps) or state.execution > drift.incident.execution for state in states
         )
         return restarted or not self.limits.enable
 
     def start_afresh(self, rank: int) -> None:
         """The trail stays, for ranks that are still in the earlier execution."""
-        self.states.setdefault(rank, Memory()).restarted = True
-        self.changed += 1
+        self.states.setdefault(rank, ReplicaDriftState()).restarted = True
 
-    def checkpoint(self, rank: int) -> Memory:
-        return replace(self.states[rank], drifts=self.drifts)
+    def checkpoint(self, rank: int) -> ReplicaDriftState:
+        return replace(self.states[rank], episodes=self._drifts.episodes, watches=self._watches)
 
     def restore(self, rank: int, packed: Raw | None) -> None:
         super().restore(rank, packed)
         state = self.states[rank]
-        for stored in state.drifts:
-            drift = self._covering((stored.finding.execution, stored.finding.iteration))
-            if drift is None:
-                self._add(stored)
-            elif _progress(stored) > _progress(drift):
-                self.drifts[self.drifts.index(drift)] = stored
-        state.drifts = []
+        for stored in state.episodes:
+            at, watch = self._covering(_onset(stored)), state.watches.get(_onset(stored))
+            if watch and (at is None or _progress(stored) > _progress(self._drifts.episodes[at])):
+                self._put(at, stored, watch)
+        state.episodes, state.watches = (), {}
         # Other ranks may have been restored and replayed while this one's trail was absent.
         for moment in list(state.trail)[-MIN_TRAIL // 2 :]:
             self._compare(rank, moment, None)
 
-    def look(self, frame: Frame, state: Memory) -> None:
+    def look(self, frame: Frame, state: ReplicaDriftState) -> None:
         ids, step, trained = frame.parts.weights, frame.step, frame.parts.trained
         if not len(ids) or frame.values.max() < 0:
             return
@@ -123,14 +120,14 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
 
     def _compare(self, rank: int, moment: Moment, frame: Frame | None) -> None:
         own = self.states[rank]
-        mark, drift = own.trail[moment], self._covering(moment)
+        mark, at = own.trail[moment], self._covering(moment)
         past = [earlier for earlier in reversed(own.trail) if earlier[0] == moment[0] and earlier < moment]
         for peer, other in sorted(self.states.items()):
             theirs = other.trail.get(moment)
             if peer == rank or theirs is None:
                 continue
-            if drift and sorted(drift.pair) == sorted((rank, peer)):
-                self._follow(drift, moment)
+            if at is not None:
+                self._follow(at, {rank, peer}, moment)
             if theirs.prints == mark.prints:
                 continue
             common = list(islice((earlier for earlier in past if earlier in other.trail), AGREEMENTS))
@@ -140,17 +137,19 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
                 if parted.any():
                     self._report(rank, peer, moment, common[0], own.ids[parted], frame)
 
-    def _covering(self, moment: Moment) -> Drift | None:
-        """The episode that a difference at this moment belongs to."""
-        for drift in self.drifts:
-            found = drift.finding
-            if found.execution == moment[0] and (found.state == "open" or moment[1] <= found.last_iteration):
-                return drift
-        return None
+    def _covering(self, moment: Moment) -> int | None:
+        """The place of the drift that a difference at this moment belongs to."""
+        covering = [
+            (_onset(drift), at)
+            for at, drift in enumerate(self._drifts.episodes)
+            if drift.incident.execution == moment[0] and (drift.is_open or moment[1] <= drift.incident.last_iteration)
+        ]
+        return min(covering)[1] if covering else None
 
-    def _add(self, drift: Drift) -> None:
-        drifts = sorted([*self.drifts, drift], key=lambda each: (each.finding.execution, each.finding.iteration))
-        self.drifts = drifts[-MAX_EPISODES:]
+    def _put(self, at: int | None, drift: Finding, watch: Watch) -> None:
+        self._drifts.put(at, drift)
+        watches = self._watches | {_onset(drift): watch}
+        self._watches = {onset: watches[onset] for onset in map(_onset, self._drifts.episodes)}
 
     def _print(self, rank: int, moment: Moment, tensor: int) -> int:
         state = self.states[rank]
@@ -158,42 +157,45 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
         known = moment in state.trail and place < len(state.ids) and state.ids[place] == tensor
         return int(state.trail[moment].array()[place]) if known else UNKNOWN
 
-    def _follow(self, drift: Drift, moment: Moment) -> None:
-        one, other = (self._print(rank, moment, drift.tensor) for rank in drift.pair)
-        found = drift.finding
-        if moment[1] > found.last_iteration and UNKNOWN not in (one, other):
-            later = replace(found, last_iteration=moment[1], hits=found.hits + 1)
-            drift.finding = replace(found, state="closed") if one == other else later
-            self.changed += 1
+    def _follow(self, at: int, ranks: set[int], moment: Moment) -> None:
+        drift = self._drifts.episodes[at]
+        if ranks != set(self._watches[_onset(drift)].pair) or moment[1] <= drift.incident.last_iteration:
+            return
+        one, other = (self._print(rank, moment, drift.witness) for rank in ranks)
+        if UNKNOWN in (one, other):
+            return
+        if one == other:
+            self._drifts.put(at, drift.closed())
+        else:
+            self._drifts.extend(at, moment[1])
 
     def _report(self, rank: int, peer: int, moment: Moment, base: Moment, tensors: Ids, frame: Frame | None) -> None:
-        drift, tensor = self._covering(moment), int(tensors[0])
-        self.changed += 1
-        if drift is None or (moment[1], tensor) < (drift.finding.iteration, drift.tensor):
-            first = Drift(self._finding(rank, moment, tensors, frame), tensor, (rank, peer), base)
-            if drift:
-                self.drifts.remove(drift)
-                last = drift.finding
-                first.finding = replace(first.finding, ranks=last.ranks, last_iteration=last.last_iteration)
-            self._add(drift := first)
-        ranks = tuple(sorted({*drift.finding.ranks, rank, peer}))
-        drift.finding = replace(drift.finding, ranks=ranks)
-        if moment[1] == drift.finding.iteration:
-            self._blame(drift, moment)
+        at = self._covering(moment)
+        known = None if at is None else self._drifts.episodes[at]
+        if known and (known.incident.iteration, known.witness) <= (moment[1], tensors[0]):
+            drift, watch = known, self._watches[_onset(known)]
+        else:
+            drift, watch = self._finding(rank, moment, tensors, frame), Watch((rank, peer), base)
+            if known:  # it began earlier than was thought
+                drift = drift.revised(ranks=known.incident.ranks, last_iteration=known.incident.last_iteration)
+        drift = drift.revised(ranks=tuple(sorted({*drift.incident.ranks, rank, peer})))
+        if moment[1] == drift.incident.iteration:
+            drift, watch = self._blame(drift, watch, moment)
+        self._put(at, drift, watch)
 
-    def _blame(self, drift: Drift, moment: Moment) -> None:
+    def _blame(self, drift: Finding, watch: Watch, moment: Moment) -> tuple[Finding, Watch]:
         """Name the rank that has the fewest others on its side."""
-        found = drift.finding
-        prints = {rank: self._print(rank, moment, drift.tensor) for rank in found.ranks if rank in self.states}
-        agreed = self._print(drift.pair[0], drift.base, drift.tensor)
+        found = drift.incident
+        prints = {rank: self._print(rank, moment, drift.witness) for rank in found.ranks if rank in self.states}
+        agreed = self._print(watch.pair[0], watch.base, drift.witness)
         copies = {
             rank: value
             for rank, value in prints.items()
-            if value != UNKNOWN and self._print(rank, drift.base, drift.tensor) == agreed
+            if value != UNKNOWN and self._print(rank, watch.base, drift.witness) == agreed
         }
         sides = Counter(copies.values())
         if len(sides) < 2:
-            return
+            return drift, watch
         rank, *others = sorted(copies, key=lambda rank: (sides[copies[rank]], rank))
         peer = next(other for other in reversed(others) if copies[other] != copies[rank])
         outvoted = sides[copies[peer]] > sides[copies[rank]]
@@ -202,9 +204,9 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
             if outvoted
             else "No copy has a majority, so nothing tells which is the wrong one."
         )
-        drift.pair, drift.finding = (rank, peer), replace(found, rank=rank, story=(story,))
+        return drift.revised(rank=rank, story=(story,)), Watch((rank, peer), watch.base)
 
-    def _finding(self, rank: int, moment: Moment, tensors: Ids, frame: Frame | None) -> Incident:
+    def _finding(self, rank: int, moment: Moment, tensors: Ids, frame: Frame | None) -> Finding:
         tensor = self.catalog.tensors[int(tensors[0])]
         name = f"{tensor.node} ({tensor.label})" if tensor.label else tensor.node
         summary = f"{name} was the same across ranks, and differs from iteration {moment[1]} on"
@@ -215,7 +217,7 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
             which = frame.parts.weights.searchsorted(tensors[0])
             evidence = frame.observe(int(frame.values[which]), int(frame.gradients[which]))
             source = frame.graph.source(int(tensors[0]))
-        return Incident(
+        incident = Incident(
             kind="replica_drift",
             severity="warning",
             rank=rank,
@@ -232,10 +234,15 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, Memory]):
             hits=1,
             evidence=evidence,
         )
+        return Finding(incident=incident, witness=int(tensors[0]))
 
 
-def _progress(drift: Drift) -> tuple[int, bool, int]:
-    return drift.finding.last_iteration, drift.finding.state == "closed", len(drift.finding.ranks)
+def _onset(drift: Finding) -> Moment:
+    return drift.incident.execution, drift.incident.iteration
+
+
+def _progress(drift: Finding) -> tuple[int, bool, int]:
+    return drift.incident.last_iteration, not drift.is_open, len(drift.incident.ranks)
 
 
 def _prints(frame: Frame, statistics: Floats, places: Ids, wanted: Mask) -> bytes:
@@ -246,7 +253,7 @@ def _prints(frame: Frame, statistics: Floats, places: Ids, wanted: Mask) -> byte
     return prints.astype(np.uint32).tobytes()
 
 
-def _leave(state: Memory, moment: Moment, prints: bytes) -> None:
+def _leave(state: ReplicaDriftState, moment: Moment, prints: bytes) -> None:
     trail = state.trail
     trail.pop(moment, None)
     trail[moment] = Mark(state.steps, prints)
@@ -261,7 +268,7 @@ def _leave(state: Memory, moment: Moment, prints: bytes) -> None:
         state.stride *= 1 if len(spare) > capacity // 8 else 2
 
 
-def _parted(own: Memory, other: Memory, moment: Moment, common: list[Moment]) -> Mask:
+def _parted(own: ReplicaDriftState, other: ReplicaDriftState, moment: Moment, common: list[Moment]) -> Mask:
     """The weights that agreed at all the `common` moments and do not at `moment`."""
     ours = np.array([own.trail[each].array() for each in (moment, *common)])
     theirs = np.array([other.trail[each].array() for each in (moment, *common)])

@@ -7,10 +7,10 @@ import numpy as np
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from dumpwatch.incidents.detectors.detector import MAX_EPISODES, Detector, Factor, State, Steps, Switch
+from dumpwatch.findings import Finding
+from dumpwatch.incidents.detectors.detector import Detector, Factor, Limits, State, Steps
 from dumpwatch.incidents.detectors.frame import Floats, Frame
 from dumpwatch.incidents.detectors.memory import Ledger
-from dumpwatch.model import Incident
 
 WINDOW = 16
 RAISED = 3
@@ -18,14 +18,17 @@ RAISED = 3
 LEAP = 8
 """A tensor this many times its usual size may be where a spike began."""
 BATCH_LEAP, RELIEF = 30, 6
-"""A batch this many times its usual size bears the loss out, whose limit is then this many times lower."""
+"""If the batch is `BATCH_LEAP` times its usual size, the limit for the loss is divided by `RELIEF`."""
 CALM_STEPS = 3
 VIOLENT = 1000
 """A spike that opens with a smaller rise may be just the first sign of another fault."""
-FROM_BATCH = "The large values arrived in the batch; look at its scaling."
+_REASONS = {
+    "batch_leapt": "The large values arrived in the batch; look at its scaling.",
+    "weight_leapt": "The weights changed by too much; look at the learning rate and at the gradients of that update.",
+}
 
 
-class SpikeLimits(Switch, frozen=True, kw_only=True):
+class SpikeLimits(Limits, frozen=True, kw_only=True):
     loss_factor: Factor = 300.0
     gradient_factor: Factor = 1000.0
     weight_factor: Factor = 100.0
@@ -57,52 +60,38 @@ class Signal(Struct):
         return 0.0
 
 
-class Memory(State):
+class SpikeState(State, kw_only=True):
     loss: Signal = field(default_factory=Signal)
     loss_tensor: int | None = None
     gradients: Signal = field(default_factory=Signal)
     weights: Signal = field(default_factory=Signal)
     sizes: Ledger = field(default_factory=Ledger)
     """The usual magnitude of every tensor, to tell where a spike began."""
-    lead: Incident | None = None
+    lead: Finding | None = None
     """Where the climb that is under way began, in case it turns into a spike."""
     calm: int = 0
-    mild: list[tuple[int, int]] = field(default_factory=list)
-    """The execution and iteration of the episodes that are neither violent nor from the batch."""
 
 
-class Spike(Detector[SpikeLimits, Memory]):
-    state_type = Memory
+class Spike(Detector[SpikeLimits, SpikeState]):
+    limits_type = SpikeLimits
+    state_type = SpikeState
 
-    def start_afresh(self, rank: int) -> None:
-        mild = self.states[rank].mild if rank in self.states else []
-        super().start_afresh(rank)
-        self.states[rank].mild = mild
-
-    def is_mild(self, finding: Incident) -> bool:
-        return (finding.execution, finding.iteration) in self.states[finding.rank].mild
-
-    def look(self, frame: Frame, state: Memory) -> None:
+    def look(self, frame: Frame, state: SpikeState) -> None:
         if not len(frame.flowing):
             return
         if state.loss_tensor != frame.parts.loss:  # the graph has learnt better, perhaps of a loss scale
             state.loss_tensor, state.loss = frame.parts.loss, Signal()
-        if self.is_open(state):
+        if state.is_open:
             self._follow(frame, state)
             return
 
         growth = _growth(frame, state)
         corroborated = (growth[frame.parts.batch] >= BATCH_LEAP).any()
         ratios = self._rises(frame, state, self.limits.loss_factor / (RELIEF if corroborated else 1))
-        if rises := list(ratios):
+        if ratios:
             origin = (not corroborated and state.lead) or _origin(frame, growth) or _unexplained(frame)
-            summary = f"{rises[0].capitalize()}; {origin.summary}."
-            untold = rises[1:] if origin.iteration == frame.step.iteration else rises
-            story = tuple(f"In iteration {frame.step.iteration}, {rise}." for rise in untold)
-            self.open(state, replace(origin, summary=summary, story=story, last_iteration=frame.step.iteration))
+            state.put(None, _spike(origin, ratios, frame.step.iteration))
             state.lead, state.calm = None, 0
-            if max(ratios.values()) < VIOLENT and origin.reason != FROM_BATCH:
-                state.mild = [*state.mild, (origin.execution, origin.iteration)][-MAX_EPISODES:]
         elif state.loss.raised and (
             state.lead or abs(frame.loss) > max(RAISED * max(state.loss.past), state.loss.peak)
         ):
@@ -113,18 +102,18 @@ class Spike(Detector[SpikeLimits, Memory]):
         else:
             state.lead = None
 
-    def _follow(self, frame: Frame, state: Memory) -> None:
+    def _follow(self, frame: Frame, state: SpikeState) -> None:
         if math.isfinite(frame.loss):
             state.weights = Signal()  # they stay large, and the loss tells whether that still matters
         if self._rises(frame, state, self.limits.loss_factor):
             state.calm = 0
-            self.extend(state, frame)
+            state.extend(-1, frame.step.iteration)
         elif not frame.ruined:
             state.calm += 1
             if state.calm >= CALM_STEPS:
-                self.close(state)
+                state.close()
 
-    def _rises(self, frame: Frame, state: Memory, loss_factor: float) -> dict[str, float]:
+    def _rises(self, frame: Frame, state: SpikeState, loss_factor: float) -> dict[str, float]:
         """Take in the signals. Gives a clause for each that spikes, and its ratio."""
         signals = (
             ("loss", state.loss, abs(frame.loss), loss_factor),
@@ -134,11 +123,23 @@ class Spike(Detector[SpikeLimits, Memory]):
         return {
             f"the {name} rose to {value:.3g}, {_times(rise)} its recent median": rise
             for name, signal, value, factor in signals
-            if math.isfinite(value) and (rise := signal.rise(value, factor, self.limits.history, self.is_open(state)))
+            if math.isfinite(value) and (rise := signal.rise(value, factor, self.limits.history, state.is_open))
         }
 
 
-def _growth(frame: Frame, state: Memory) -> Floats:
+def _spike(origin: Finding, ratios: dict[str, float], iteration: int) -> Finding:
+    """Only a spike that the batch brought is certain to have begun on its own rank."""
+    rises, from_batch = list(ratios), origin.rule == "batch_leapt"
+    untold = rises[1:] if origin.incident.iteration == iteration else rises
+    found = origin.revised(
+        summary=f"{rises[0].capitalize()}; {origin.incident.summary}.",
+        story=tuple(f"In iteration {iteration}, {rise}." for rise in untold),
+        last_iteration=iteration,
+    )
+    return replace(found, certain=from_batch, mild=max(ratios.values()) < VIOLENT and not from_batch)
+
+
+def _growth(frame: Frame, state: SpikeState) -> Floats:
     """Per flowing tensor: its magnitude over its usual one, which then takes a bounded step towards it."""
     (usual,) = state.sizes.lines(frame.parts.flowing, 1, np.float32)
     now = frame.magnitudes[frame.flowing]
@@ -148,7 +149,7 @@ def _growth(frame: Frame, state: Memory) -> Floats:
     return growth
 
 
-def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Incident | None:
+def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Finding | None:
     """The first tensor that leapt. The summary is a clause."""
     leapt = np.zeros(len(frame.rows) + 1)
     leapt[frame.flowing] = np.where(growth >= LEAP, growth, 0)
@@ -159,28 +160,29 @@ def _origin(frame: Frame, growth: Floats, weights_only: bool = False) -> Inciden
     places = np.flatnonzero(leapt)
     batch = sorted(place for place in frame.flowing[frame.parts.batch].tolist() if leapt[place])
     weights = leapt[frame.values] > 0
-    if not (weights_only or frame.graph.recorded):
+    if not (weights_only or frame.shows.weights_before_update):
         weights &= frame.magnitudes[frame.befores] > sizes / 2  # or else this step's update did it, as a consequence
 
     # The batch and the weights were there before any operator ran, wherever the dump puts their rows.
-    reason = None
     if batch and not weights_only:
-        place = next((place for place in batch if frame.tensor(place).op_type == "Parameter"), batch[0])
-        reason = FROM_BATCH
+        place = next(
+            (place for place in batch if not frame.graph.is_operator(int(frame.rows["tensor"][place]))), batch[0]
+        )
+        rule = "batch_leapt"
     elif weights.any():
         place = int(frame.values[np.where(weights, leapt[frame.values], 0).argmax()])
-        reason = "The weights changed by too much; look at the learning rate and at the gradients of that update."
+        rule = "weight_leapt"
     elif len(places) and not weights_only:
-        place = int(places[0])
+        place, rule = int(places[0]), "operator_leapt"
     else:
         return None
     size, times = frame.magnitudes[place], leapt[place]
     clause = f"it began at {frame.name(place)}, which reached {size:.3g}, {_times(times)} its usual size"
     evidence = frame.observe(*frame.operator(place))
-    return frame.finding("spike", place, clause, reason=reason, evidence=evidence)
+    return replace(frame.finding("spike", place, clause, reason=_REASONS.get(rule), evidence=evidence), rule=rule)
 
 
-def _unexplained(frame: Frame) -> Incident:
+def _unexplained(frame: Frame) -> Finding:
     places = np.concatenate([frame.gradients, frame.values])
     place = frame.loss_row if frame.loss_row >= 0 else int(places[np.nanargmax(frame.magnitudes[places])])
     clause = f"it shows at {frame.name(place)}, and no tensor of the dump leapt before"

@@ -4,10 +4,10 @@ import numpy as np
 from msgspec import field
 
 from dumpwatch import table
-from dumpwatch.incidents.detectors.detector import Detector, State, Steps, Switch
+from dumpwatch.findings import Finding
+from dumpwatch.incidents.detectors.detector import Detector, PatientLimits, State, Steps
 from dumpwatch.incidents.detectors.frame import Floats, Frame, Mask
 from dumpwatch.incidents.detectors.memory import Ledger, Streaks
-from dumpwatch.model import Incident
 
 NOISE = 1e-4
 """A gradient this far below the step's largest asks for no change."""
@@ -19,11 +19,11 @@ LOW_RATE = 0.1
 """As a share of the highest so far."""
 
 
-class StuckWeightLimits(Switch, frozen=True, kw_only=True):
+class StuckWeightLimits(PatientLimits, frozen=True, kw_only=True):
     patience: Steps = 7
 
 
-class Memory(State):
+class StuckWeightState(State, kw_only=True):
     streaks: Streaks = field(default_factory=Streaks)
     weights: Ledger = field(default_factory=Ledger)
     """Four statistics of the last value, whether there was one, the highest and last rate, and the updates lost."""
@@ -32,13 +32,14 @@ class Memory(State):
     previous: int = 0
     """The iteration of the last step."""
     skipped: bool = False
-    """Whether its update was. msprobe shows that only in the next step's weights."""
+    """Whether the last step's update was skipped, where that shows only in the next step's weights."""
 
 
-class StuckWeight(Detector[StuckWeightLimits, Memory]):
-    state_type = Memory
+class StuckWeight(Detector[StuckWeightLimits, StuckWeightState]):
+    limits_type = StuckWeightLimits
+    state_type = StuckWeightState
 
-    def look(self, frame: Frame, state: Memory) -> None:
+    def look(self, frame: Frame, state: StuckWeightState) -> None:
         if not len(frame.values) or frame.ruined:
             return
         ids = frame.parts.weights
@@ -59,7 +60,7 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
 
         rates = frame.magnitudes[frame.rates]
         skipped = frame.overflowed or state.skipped
-        state.skipped = frame.graph.recorded and _was_skipped(frame)
+        state.skipped = frame.shows.weights_before_update and _was_skipped(frame)
         wrong = same & (frame.gradients >= 0)
         if wrong.any():
             wrong &= _should_move(frame, rates, highest_rate, pace, moved.any()) & (not skipped)
@@ -79,12 +80,12 @@ class StuckWeight(Detector[StuckWeightLimits, Memory]):
         due = state.streaks.advance(frame, ids, frame.values, wrong | going_on, moved, self.limits.patience)
         if due is None:
             return
-        if frame.graph.recorded:
-            # msprobe records a weight as the forward pass read it, so the update that failed is the last step's.
+        if frame.shows.weights_before_update:
+            # The weight is shown as the forward pass read it, so the update that failed is the last step's.
             state.streaks.backdate(wrong & ~going_on, previous)
-        due &= (lost >= min(LOST_UPDATES, self.limits.patience)) & (shown | self.is_open(state))
-        if self.begins(state, frame, due):
-            self.open(state, _finding(frame, state, due))
+        due &= (lost >= min(LOST_UPDATES, self.limits.patience)) & (shown | state.is_open)
+        if state.begins(frame, due):
+            state.put(None, _finding(frame, state, due))
 
 
 def _was_skipped(frame: Frame) -> bool:
@@ -116,7 +117,7 @@ def _should_move(frame: Frame, rates: Floats, highest_rate: Floats, pace: float,
     return asked & applied & provable  # type: ignore[no-any-return]
 
 
-def _finding(frame: Frame, state: Memory, due: Mask) -> Incident:
+def _finding(frame: Frame, state: StuckWeightState, due: Mask) -> Finding:
     gradients = np.nan_to_num(frame.magnitudes[frame.gradients])
     first = state.streaks.first(due, -gradients)
     place, onset = int(frame.values[first]), state.streaks.onset(first)

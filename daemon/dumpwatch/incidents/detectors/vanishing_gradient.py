@@ -5,8 +5,9 @@ import math
 import numpy as np
 from msgspec import field
 
-from dumpwatch.incidents.detectors.detector import Detector, Factor, State, Steps, Switch
-from dumpwatch.incidents.detectors.frame import Floats, Frame, is_result, operation
+from dumpwatch.graph.operators import plain
+from dumpwatch.incidents.detectors.detector import Detector, Factor, PatientLimits, State, Steps
+from dumpwatch.incidents.detectors.frame import Floats, Frame, is_result
 from dumpwatch.incidents.detectors.memory import Ledger, Streaks
 
 NOISE = 1e-5
@@ -17,24 +18,25 @@ PROPORTIONAL = 2e-5
 """Allows for statistics of six digits."""
 
 
-class VanishingGradientLimits(Switch, frozen=True, kw_only=True):
+class VanishingGradientLimits(PatientLimits, frozen=True, kw_only=True):
     factor: Factor = 1e5
     patience: Steps = 4
     history: Steps = 3
 
 
-class Memory(State):
+class VanishingGradientState(State, kw_only=True):
     streaks: Streaks = field(default_factory=Streaks)
     sizes: Ledger = field(default_factory=Ledger)
     """A moving geometric mean of each gradient's magnitude, and the tensor it is taken from."""
     loss: float = 0.0
-    """The same of the loss."""
+    """A moving geometric mean of the loss."""
 
 
-class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
-    state_type = Memory
+class VanishingGradient(Detector[VanishingGradientLimits, VanishingGradientState]):
+    limits_type = VanishingGradientLimits
+    state_type = VanishingGradientState
 
-    def look(self, frame: Frame, state: Memory) -> None:
+    def look(self, frame: Frame, state: VanishingGradientState) -> None:
         if not len(frame.gradients) or frame.ruined or frame.overflowed or frame.loss == 0:
             return
         ids, limits = frame.parts.weights, self.limits
@@ -43,7 +45,7 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
         # The graph may find a better tensor for a gradient, such as one without the loss scale.
         usual[source != frame.parts.gradients] = 0
         source[:] = frame.parts.gradients
-        if not self.is_open(state):
+        if not state.is_open:
             # A long fall that never became deep enough is the new normal.
             usual[(state.streaks.lengths(ids) > 4 * limits.patience) & (now > 0)] = 0
         known = usual > 0
@@ -63,15 +65,15 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
             return
         due &= usual >= NOISE * usual.max()
         saturated = -1
-        if due.any() and not self.is_open(state):
+        if due.any() and not state.is_open:
             due &= (share < common / limits.factor) & (frame.values >= 0)
             saturated = _saturated(frame) if due.any() else -1
             # Exact zeros in a lesser part of the model are a head or an expert that these batches do not use.
             if saturated < 0 and 2 * low.sum() <= known.sum():
                 due &= now > 0
-        if self.begins(state, frame, due):
+        if state.begins(frame, due):
             # Gradients flow backwards, so it began at the weight that the forward pass used last.
-            uses = frame.values if frame.graph.recorded else frame.befores
+            uses = frame.values if frame.shows.weights_before_update else frame.befores
             first = state.streaks.first(due, np.where(uses >= 0, -uses, frame.gradients))
             place, onset = int(frame.values[first]), state.streaks.onset(first)
             summary = (
@@ -82,13 +84,13 @@ class VanishingGradient(Detector[VanishingGradientLimits, Memory]):
             reason = f"{frame.tensor(saturated).node} is saturated." if saturated >= 0 else None
             evidence = frame.observe(int(frame.gradients[first]), place, saturated)
             finding = frame.finding("vanishing_gradient", place, summary, reason=reason, evidence=evidence, **onset)
-            self.open(state, finding)
+            state.put(None, finding)
 
 
 def _without_decay(frame: Frame) -> Floats:
     """The gradients' magnitudes, with 0 for one that is a multiple of its weight, and so nothing but weight decay."""
     sizes, norms = frame.magnitudes[frame.gradients], frame.rows["l2"]
-    weights = frame.values if frame.graph.recorded else frame.befores
+    weights = frame.values if frame.shows.weights_before_update else frame.befores
     decay = sizes / frame.magnitudes[weights]
     alike = np.abs(norms[frame.gradients] / norms[weights] / decay - 1) < PROPORTIONAL
     alike &= np.abs(norms[weights]) > frame.magnitudes[weights] * (1 + PROPORTIONAL)  # one element proves nothing
@@ -105,7 +107,7 @@ def _saturated(frame: Frame) -> int:
     highest = np.abs(frame.magnitudes[:-1] - 1) <= SATURATED
     for place in np.flatnonzero(highest | (np.abs(rows["min"]) <= SATURATED))[::-1].tolist():
         tensor = frame.tensor(place)
-        squashes = operation(tensor) == "sigmoid" or (operation(tensor) == "tanh" and highest[place])
-        if squashes and is_result(tensor):
+        squashes = plain(tensor.op_type) == "sigmoid" or (plain(tensor.op_type) == "tanh" and highest[place])
+        if squashes and is_result(frame.graph, int(rows["tensor"][place])):
             return int(place)
     return -1

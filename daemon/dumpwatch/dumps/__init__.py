@@ -1,1 +1,0 @@
-"""One module per format. Each fills the table of `dumpwatch.table`."""

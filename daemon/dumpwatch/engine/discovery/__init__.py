@@ -1,0 +1,1 @@
+"""Finds the records that have not been examined yet."""

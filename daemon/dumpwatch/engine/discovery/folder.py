@@ -1,0 +1,269 @@
+"""One folder of a dump, and which of its records have been examined."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from dumpwatch.clock import Clock
+from dumpwatch.engine.discovery import cursors
+from dumpwatch.engine.discovery.segments import Segment, cut, position
+from dumpwatch.errors import printable
+from dumpwatch.files import Problem, folder_stamp, stamp_if_there
+from dumpwatch.sources import layouts
+from dumpwatch.sources.folder import FolderReader
+from dumpwatch.sources.paths import Parts, key_of
+from dumpwatch.sources.records import Records
+from dumpwatch.sources.source import Place
+from dumpwatch.store.schema import Cursor, Flaw, Progress, Stamp
+from dumpwatch.table import Catalog
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+COARSE_TICK_SECONDS = 2.0
+"""A change within one tick of the file system's clock leaves a folder's time as it was, so we look twice."""
+
+ITSELF = b""
+"""The name under which a folder that cannot be listed is its own flaw."""
+
+
+class Trouble(Struct):
+    """A file that cannot be read yet."""
+
+    problem: Problem
+    stamp: Stamp
+    since: float
+
+
+class Folder:
+    """What is known of one folder while it is hot. Its cursor is the part that is stored.
+
+    A record is in exactly one place: queued, waiting for its file, flawed, or done.
+    """
+
+    def __init__(self, root: str, parts: Parts, cursor: Cursor, catalog: Catalog, progress: Progress) -> None:
+        self.parts = parts
+        self.path = os.path.join(root, *parts)
+        self.key = key_of(parts)
+        self.place = layouts.locate(parts)
+        self.cursor = cursor
+        self.known = False
+        """Whether it has ever been listed."""
+        self.children: set[str] = set()
+        self.unlisted = False
+        """Whether `children` has yet to be filled."""
+        self.queued = 0
+        """Records that were handed out and have not been reported on."""
+        self.waiting: list[Segment] = []
+        self.troubles: dict[bytes, Trouble] = {}
+        self.stale = False
+        """Whether files have vanished. They may come back, so a new reader takes over once nothing is queued."""
+        self.changed = False
+        """Whether the cursor needs storing."""
+        self.seen = cursor.stamp
+        self.seen_at = 0.0
+        self.found_in = 0
+        """The scan that last found records here."""
+        self.confirm_at: float | None = None
+        self.final = True
+        """Whether the reader has been told that the folder has settled."""
+        self._catalog = catalog
+        self._progress = progress
+        self._reader: FolderReader | None = None
+        self._names: set[str] = set()
+        self.reported: set[bytes] = set()
+        """The files that the reader itself finds fault with."""
+        self._done_at, self._done_at_ns = float("-inf"), 0
+        """When a record was last examined, by the waiting clock and by the wall."""
+        self._resumed = False
+        """Whether the reader may return records that an earlier one did."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.queued or self.waiting or self.troubles or self.stale or self.confirm_at is not None)
+
+    def has_changed(self, now: float, exact: bool) -> bool:
+        """Whether the folder needs listing; `exact` says that nobody is writing. Raises OSError."""
+        stamp = folder_stamp(os.fsencode(self.path), self.cursor.growing)
+        if stamp != self.seen:
+            self.seen, self.seen_at, self.final = stamp, now, False
+            self.confirm_at = None if exact else now + (TICK_SECONDS if stamp[1] % 10**9 else COARSE_TICK_SECONDS)
+            return True
+        if self.confirm_at is not None and now >= self.confirm_at:
+            self.confirm_at = None
+            return True
+        return False
+
+    def path_of(self, name: bytes) -> bytes:
+        return os.path.join(os.fsencode(self.path), name)
+
+    def _stamp_of(self, name: bytes) -> Stamp:
+        return stamp_if_there(self.path_of(name)) or ()
+
+    def mended(self) -> bool:
+        """Whether an unreadable file has changed."""
+        return any(self._stamp_of(name) != flaw.stamp for name, flaw in self.cursor.flaws.items())
+
+    def start_over(self) -> None:
+        """Make the next `read` return all that is not done. The caller discards what is queued."""
+        self._reader, self._names, self.queued, self.waiting, self.stale = None, set(), 0, [], False
+
+    def name_of(self, file: str) -> bytes:
+        return os.fsencode(file.removeprefix(self.path).lstrip("/"))
+
+    def glance(self, names: list[str]) -> tuple[tuple[int, int, int], int] | None:
+        """The key of the first segment and about how many records there are, if reading them can be put off."""
+        assert self.place
+        glances = (source.glance(self.path, self.place, names) for source in self.place.sources)
+        sequence, count = next(filter(None, glances), (0, 0))
+        if not count:
+            return None
+        if not self.place.timed:
+            self._follow_restarts(self.place, rewritten=False)
+        return (self.cursor.launch or 0, position(self.place, sequence), self.place.iteration or 0), count
+
+    def read(self, names: list[str], now: float, final: bool, live: bool) -> list[Segment]:
+        """The records of this listing that are new. `live` says that they came while we watched."""
+        place, cursor = self.place, self.cursor
+        assert place
+        if any(name[0] != "." for name in self._names.difference(names)):
+            self.stale = True
+        if self.stale and not self.queued:
+            self.start_over()
+        anew = self._reader is None
+        self._reader = self._reader or FolderReader(self.path, place, self._catalog)
+        records = self._reader.read(names, final)
+        self._names = set(names)
+        growing = tuple(map(os.fsencode, self._reader.growing))
+        if growing != cursor.growing:
+            cursor.growing, self.changed = growing, True
+        self._note_problems(records.problems, now)
+        self._resumed = bool(cursor.identities or cursor.summary) if anew else self._resumed
+        rewritten = self._catch_up(place, records, anew)
+        if not place.timed and (records.files or rewritten):
+            self._follow_restarts(place, rewritten, live)
+            cursor.generation = records.generation or (0 if rewritten else cursor.generation)
+        wanted = np.ones(len(records.files), bool)
+        if self._resumed:
+            wanted = ~np.isin(records.identities, cursors.listed(cursor))
+        segments = []
+        if anew and (self.troubles or cursor.flaws) and (again := self._second_tries(place, records, wanted)).any():
+            segments = [replace(each, asks={}) for each in cut(records, again, place, cursor.launch or 0)]
+            wanted &= ~again
+        segments += cut(records, wanted, place, cursor.launch or 0)
+        self.queued += sum(len(segment.rows) for segment in segments)
+        return segments
+
+    def _second_tries(self, place: Place, records: Records, wanted: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Forget the troubles of files that are gone, and mark the unreadable ones that must not begin an iteration."""
+        present = {self.name_of(records.files[index]): index for index in wanted.nonzero()[0].tolist()}
+        for name in (self.troubles.keys() | self.cursor.flaws.keys()) - present.keys() - self.reported:
+            self.clear(name)
+        again = np.zeros_like(wanted)
+        if place.iteration is None:  # elsewhere the folder tells the iteration
+            again[[present[name] for name in self.cursor.flaws.keys() & present.keys()]] = True
+        return again
+
+    def _catch_up(self, place: Place, records: Records, anew: bool) -> bool:
+        """Bring the cursor up to date with what the folder holds. True if a restarted job has rewritten it."""
+        cursor = self.cursor
+        other = bool(records.generation and cursor.generation and records.generation != cursor.generation)
+        if self.reported and not records.files:  # a file that is being rewritten shows nothing
+            return False
+        exact = True
+        if cursor.summary:
+            exact, self.changed = cursors.expand(cursor, records, place.timed), True
+        elif anew and cursor.identities:
+            present = np.isin(records.identities, cursors.listed(cursor))
+            exact = bool(present.any())
+            if place.iteration is None and not self.reported:  # such a folder never finishes, so its list is pruned
+                cursor.identities, self.changed = records.identities[present].tobytes(), True
+        if place.iteration is None:
+            return other
+        rewritten = other or records.rewritten or (bool(cursor.generation) and not exact)
+        if rewritten:
+            cursors.forget(cursor)
+        return rewritten
+
+    def _note_problems(self, problems: dict[str, Problem], now: float) -> None:
+        current = {os.fsencode(name): problem for name, problem in problems.items() if problem.kind != "gone"}
+        for name in self.reported - current.keys():
+            self.clear(name)
+        self.reported = set(current)
+        for name, problem in current.items():
+            self.note(name, problem, now)
+
+    def _follow_restarts(self, place: Place, rewritten: bool, live: bool = False) -> None:
+        """Where records have no timestamps, a new worker or a rewritten file shows that the job started again."""
+        cursor, worker = self.cursor, place.worker
+        launches = self._progress.launches.setdefault(place.rank, {})
+        newest = max(launches.values(), default=0)
+        if place.iteration is None:  # loose files belong to whichever job runs now
+            if rewritten:
+                newest = launches[worker] = newest + 1
+            cursor.launch = newest
+            return
+        if worker not in launches or (rewritten and cursor.launch == launches[worker]):
+            launches[worker] = newest + bool(launches)
+        elif live and cursor.launch is None:  # it still writes, so the later worker runs beside it
+            launches[worker] = newest
+        if rewritten or cursor.launch is None:
+            cursor.launch, self.changed = launches[worker], True
+
+    def finish(self, segment: Segment, execution: int, size: int, failed: Sequence[int], clock: Clock) -> None:
+        """Mark a segment as examined, all but its `failed` rows."""
+        cursor = self.cursor
+        self.queued -= len(segment.rows)
+        if len(failed) == len(segment.rows):
+            return
+        good = np.delete(np.arange(len(segment.rows)), failed) if failed else slice(None)
+        cursors.add(cursor, segment.identities[good], int(segment.rows["sequence"][good][-1]), segment.files.count(""))
+        cursor.size += size
+        if execution not in cursor.executions:
+            cursor.executions += (execution,)
+        self.changed, self._done_at, self._done_at_ns = True, clock.now(), clock.wall_ns()
+        if self.troubles or cursor.flaws:
+            names = set(map(self.name_of, segment.files)) - {self.name_of(segment.files[index]) for index in failed}
+            for name in names & (self.troubles.keys() | cursor.flaws.keys()):
+                self.clear(name)
+
+    def note(self, name: bytes, problem: Problem, now: float) -> bool:
+        """Start or continue waiting for a file. False if it is already known to be unreadable as it stands."""
+        stamp = self._stamp_of(name)
+        if (flaw := self.cursor.flaws.get(name)) and flaw.stamp == stamp:
+            return False
+        trouble = self.troubles.get(name)
+        self.troubles[name] = Trouble(problem, stamp, trouble.since if trouble and trouble.stamp == stamp else now)
+        return True
+
+    def give_up(self, name: bytes) -> None:
+        """Count a file as unreadable, until it changes."""
+        trouble = self.troubles.pop(name)
+        reason = printable(trouble.problem.reason)
+        if name not in self.cursor.flaws:
+            self._progress.unreadable_total += 1
+            log.warning("%s is unreadable: %s", printable(os.fsdecode(self.path_of(name))), reason)
+        self.cursor.flaws[name] = Flaw(reason, trouble.stamp)
+        self.changed = True
+
+    def clear(self, name: bytes) -> None:
+        self.troubles.pop(name, None)
+        if self.cursor.flaws.pop(name, None):
+            self.changed = True
+
+    def compact(self, since: float, since_ns: int) -> bool:
+        """Shrink the cursor of a folder that a scan found idle. False if that scan began too soon after the last work.
+
+        The summary's time must lie after every file that it counts and before every other, although the file system's
+        clock lags by up to a tick.
+        """
+        if since - self._done_at < TICK_SECONDS:
+            return False
+        between = since_ns - int(TICK_SECONDS * 1e9) // 2
+        self.changed |= cursors.compact(self.cursor, max(between, min(self._done_at_ns + 1, since_ns)))
+        return True

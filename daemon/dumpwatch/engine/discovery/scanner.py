@@ -1,0 +1,359 @@
+"""Finds what is new in a dump, at a cost that does not grow with the run.
+
+Listing is the truth; file events only bring a scan forward. A scan looks at the *hot* folders: the trunk of the
+tree, those with work left, and those where the job writes now or may write next. All others are *cold*. They exist
+only as cursors in the database, and a slow sweep looks at them in turn.
+"""
+
+import errno
+import logging
+import os
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from dumpwatch.clock import Clock
+from dumpwatch.engine.discovery.backlog import Backlog
+from dumpwatch.engine.discovery.folder import ITSELF, Folder
+from dumpwatch.engine.discovery.segments import Segment
+from dumpwatch.errors import printable
+from dumpwatch.files import Problem, folder_stamp, stamp_if_there
+from dumpwatch.sources import layouts
+from dumpwatch.sources.paths import Parts, key_of, parts_of
+from dumpwatch.store import RunStore
+from dumpwatch.store.schema import Cursor, Flaw
+
+log = logging.getLogger(__name__)
+
+RECENT = 4
+"""So many of each rank's folders stay hot after they last changed."""
+SWEEP_FOLDERS = 50
+SWEEP_SECONDS = 0.5
+RETRY_FOLDERS = 8
+RETRY_SECONDS = 15.0
+"""How often unreadable files are tried again although they look the same, since the fault may have been ours."""
+GRACE_SECONDS = 1.0
+"""How long a short file may stand still after the writer has moved on. Copying tools write several at once."""
+ACTIVE_SECONDS = 120.0
+
+
+class Scanner:
+    """Lists a run's folders, and puts the records that their cursors do not know into the backlog."""
+
+    def __init__(
+        self, root: str, store: RunStore, clock: Clock, ranks: frozenset[int] | None, within: Parts, finished: bool
+    ) -> None:
+        self.root = root
+        self.settle_seconds = 5.0
+        self.backlog = Backlog(self._read_again)
+        self.hot: dict[Parts, Folder] = {}
+        self.flaws: dict[bytes, dict[bytes, Flaw]] = {key: cursor.flaws for key, cursor in store.troubled_cursors()}
+        """The unreadable files, by folder and name."""
+        self.problem: str | None = None
+        """Why the root cannot be read."""
+        self.blocked = False
+        """True if the root exists but cannot be listed."""
+        self.scans = 0
+        """How many have ended."""
+        self.ends: dict[int, tuple[int, int]] = {}
+        """By rank: the launch and position of the last record found."""
+        self.found_at: dict[int, float] = {}
+        self._store = store
+        self._ranks = ranks
+        self._within = within
+        self._finished = finished
+        self._todo: list[Parts] = []
+        self._recent: dict[int | None, OrderedDict[Parts, None]] = {}
+        self._pinned: dict[int, set[Parts]] = {}
+        self._retry: set[Parts] = set()
+        self._forgotten: set[Parts] = set()
+        self._touched: set[Folder] = set()
+        self._now = 0.0
+        self._clock = clock
+        self._began = (0.0, 0)
+        """When the latest scan began, by the waiting clock and by the wall."""
+        self._swept = b""
+        self._sweep_at = self._retry_at = 0.0
+        self._retries = 0
+
+    @property
+    def scanning(self) -> bool:
+        return bool(self._todo)
+
+    @property
+    def waiting(self) -> int:
+        return sum(len(folder.troubles) for folder in self.hot.values())
+
+    @property
+    def expecting(self) -> bool:
+        """Whether another scan is due soon, even if no file event comes."""
+        return any(
+            # The pipeline's counter files change the root all the time.
+            folder.waiting or (folder.confirm_at is not None and (folder.parts or folder.cursor.identities))
+            for folder in self.hot.values()
+        )
+
+    def scan(self, now: float, seconds: float) -> None:
+        """Begin or continue a scan, for about `seconds`."""
+        self._now = now
+        deadline = self._clock.now() + seconds
+        if not self._todo:
+            self._begin()
+        while self._todo and self._clock.now() < deadline:
+            self._visit(self._todo.pop())
+        self.scans += not self._todo
+
+    def pin(self, rank: int, first: Iterable[bytes], current: Iterable[bytes], iteration: int) -> None:
+        """Keep hot the folders that a restart would reuse first, and those that follow the current ones."""
+        folders = list(map(parts_of, current))
+        self._pinned[rank] = {
+            *map(parts_of, first),
+            *folders,
+            *(layouts.successor(each, iteration) for each in folders),
+        }
+
+    def has_moved_on(self, segment: Segment) -> bool:
+        """Whether a record later than the segment's last has been found."""
+        return self.ends[segment.place.rank] > (segment.launch, segment.end)
+
+    def is_settled(self, since: float) -> bool:
+        return self._finished or self._now - since >= self.settle_seconds
+
+    def report(self, folder: Folder, name: bytes, problem: Problem, again: Segment) -> None:
+        """A file could not be measured. `again` is what to queue for another try."""
+        if problem.kind == "gone":
+            folder.clear(name)
+            folder.stale = True
+            log.info("%s was deleted before it was checked", printable(again.files[0]))
+        elif folder.note(name, problem, self._now):
+            since = folder.troubles[name].since
+            if self.is_settled(since) or (self.has_moved_on(again) and self._now - since >= GRACE_SECONDS):
+                folder.give_up(name)
+            else:
+                folder.waiting.append(again)
+
+    def touch(self, folder: Folder) -> None:
+        self._touched.add(folder)
+
+    def save(self, cool: bool) -> None:
+        """Queue the cursors that changed. Straight after a scan, idle folders may go cold."""
+        keep = self._wanted() if cool else set()
+        for folder in [*self.hot.values()] if cool else self._touched:
+            if self.hot.get(folder.parts) is not folder:
+                continue
+            self.backlog.relieve(folder)
+            cursor = folder.cursor
+            idle = not folder.busy and (folder.final or folder.parts not in keep)
+            if cool and idle and folder.parts not in keep and self._cools(folder):
+                del self.hot[folder.parts]
+            stamp = folder.seen if idle and folder.final else ()
+            if folder.changed or stamp != cursor.stamp:
+                cursor.stamp, folder.changed = stamp, False
+                if not self._finished:
+                    self._store.put_cursor(folder.key, cursor)
+            if cursor.flaws:
+                self.flaws[folder.key] = cursor.flaws
+            else:
+                self.flaws.pop(folder.key, None)
+            if self._finished and idle:
+                self.hot.pop(folder.parts, None)
+        self._touched.clear()
+        self._forgotten.clear()
+
+    def _cools(self, folder: Folder) -> bool:
+        if self._is_trunk(folder.parts):
+            return False
+        if not folder.final:
+            self._list(folder, final=True)
+        return not folder.busy and folder.compact(*self._began)
+
+    def _is_trunk(self, parts: Parts) -> bool:
+        """The root, and the few folders between a rank's and its iterations."""
+        return not parts or (
+            len(parts) < 4 and layouts.rank_of(parts[:1]) is not None and not layouts.is_iteration(parts)
+        )
+
+    def _wanted(self) -> set[Parts]:
+        groups = (*self._recent.values(), *self._pinned.values())
+        return {parts[:depth] for group in groups for parts in group for depth in range(len(parts) + 1)}
+
+    def _begin(self) -> None:
+        self._began = self._now, self._clock.wall_ns()
+        due = {(), *self.hot, *self._wanted()}
+        if self._now >= self._sweep_at and self.scans and not self.problem:
+            self._sweep_at = self._now + SWEEP_SECONDS
+            due.update(self._sweep())
+        # The stack is emptied from its end: parents come before their children, and old iterations before new.
+        self._todo = sorted(due, key=_by_number, reverse=True)
+
+    def _sweep(self) -> Iterable[Parts]:
+        cursors = self._store.cursors(self._swept, SWEEP_FOLDERS)
+        self._swept = cursors[-1][0] if len(cursors) == SWEEP_FOLDERS else b""
+        for key, cursor in cursors:
+            if self._is_stale(key, cursor):
+                yield parts_of(key)
+        troubled = list(self.flaws)
+        yield from map(parts_of, troubled[-RETRY_FOLDERS:])
+        if troubled and self._now >= self._retry_at:
+            self._retry_at = self._now + RETRY_SECONDS
+            self._retries += RETRY_FOLDERS
+            self._retry = {parts_of(troubled[(self._retries + n) % len(troubled)]) for n in range(RETRY_FOLDERS)}
+            yield from self._retry
+        for rank, found_at in self.found_at.items():
+            if self._now - found_at < ACTIVE_SECONDS:
+                yield from layouts.announced(self.root, rank)
+
+    def _is_stale(self, key: bytes, cursor: Cursor) -> bool:
+        path = os.path.join(os.fsencode(self.root), key)
+        try:
+            return bool(cursor.flaws) or folder_stamp(path, cursor.growing) != cursor.stamp
+        except OSError:
+            return True
+
+    def _visit(self, parts: Parts) -> None:
+        folder = self.hot.get(parts) or self._wake(parts)
+        if folder is None:
+            return None
+        try:
+            changed = folder.has_changed(self._now, exact=self._finished)
+        except OSError as error:
+            return self._fail(folder, error)
+        self.hot[parts] = folder
+        if self.backlog.is_parked(folder):
+            return None
+        if folder.cursor.flaws and not folder.queued and (parts in self._retry or folder.mended()):
+            self._retry.discard(parts)
+            folder.stale = True
+        settled = self.is_settled(folder.seen_at)
+        if (
+            changed
+            or (folder.stale and not folder.queued)
+            or (settled and not folder.final)
+            or ITSELF in folder.troubles
+            or folder.unlisted
+        ):
+            self._list(folder, final=settled)
+        if folder.waiting:
+            folder.queued += sum(len(segment.rows) for segment in folder.waiting)
+            self.backlog.add(folder, folder.waiting)
+            folder.waiting = []
+        for name in folder.reported:
+            if (trouble := folder.troubles.get(name)) and self.is_settled(max(trouble.since, folder.seen_at)):
+                folder.give_up(name)
+        self.backlog.relieve(folder)
+        self.touch(folder)
+        return None
+
+    def _wake(self, parts: Parts) -> Folder | None:
+        if parts in self._forgotten or parts[: len(self._within)] != self._within[: len(parts)]:
+            return None
+        if self._ranks is not None and not self._is_ours(layouts.rank_of(parts)):
+            return None
+        cursor = None if self._finished else self._store.cursor(key_of(parts))
+        folder = Folder(self.root, parts, cursor or Cursor(), self._store.catalog, self._store.progress)
+        folder.known = cursor is not None
+        folder.unlisted = self._is_trunk(parts) or (not self.scans and layouts.leads_on(parts))
+        return folder
+
+    def _is_ours(self, rank: int | None) -> bool:
+        return rank is None or self._ranks is None or rank in self._ranks
+
+    def _list(self, folder: Folder, final: bool) -> None:
+        if segments := self._read(folder, final):
+            folder.found_in = self.scans + 1
+            self.backlog.add(folder, segments)
+
+    def _read_again(self, folder: Folder) -> list[Segment]:
+        return self._read(folder, self.is_settled(folder.seen_at), again=True)
+
+    def _read(self, folder: Folder, final: bool, again: bool = False) -> list[Segment]:
+        self.touch(folder)
+        try:
+            names = os.listdir(folder.path)
+        except OSError as error:
+            self._fail(folder, error)
+            return []
+        folder.clear(ITSELF)
+        folder.unlisted, folder.final = False, final
+        if not folder.parts:
+            self.problem, self.blocked = None, False
+        if layouts.leads_on(folder.parts):
+            self._branch(folder, names)
+        segments = []
+        if folder.place and self._is_ours(folder.place.rank) and len(folder.parts) >= len(self._within):
+            if self._finished and self.backlog.full and not folder.known and (unread := folder.glance(names)):
+                self.backlog.add_unread(folder, folder.place.rank, *unread)
+            else:
+                segments = folder.read(
+                    names, self._now, final, live=self.scans > 0 and not self._finished and not again
+                )
+        if segments:
+            rank, last = segments[-1].place.rank, (segments[-1].launch, segments[-1].end)
+            self.ends[rank] = max(self.ends.get(rank, last), last)
+            self.found_at[rank] = self._now
+        if (segments or not folder.known) and not self._is_trunk(folder.parts):
+            folder.known = True
+            recent = self._recent.setdefault(layouts.rank_of(folder.parts), OrderedDict())
+            recent[folder.parts] = None
+            recent.move_to_end(folder.parts)
+            if len(recent) > RECENT:
+                recent.popitem(last=False)
+        return segments
+
+    def _branch(self, folder: Folder, names: list[str]) -> None:
+        before, folder.children = folder.children, set(names)
+        below = layouts.branches(folder.parts, before ^ folder.children)
+        below.sort(key=_by_number, reverse=True)
+        if 1 < len(below) < 1000 and any((place := layouts.locate(parts)) and place.worker for parts in below):
+            # Process ids wrap round, so only the time tells which start of the job came first.
+            below.sort(key=lambda parts: (stamp_if_there(os.path.join(self.root, *parts)) or ())[2:3], reverse=True)
+        if self._finished:
+            folder.children = set()
+        self._todo += below
+
+    def _fail(self, folder: Folder, error: OSError) -> None:
+        missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
+        why = f"{error.strerror}; {_REMEDY}" if isinstance(error, PermissionError) else str(error.strerror)
+        folder.seen, folder.confirm_at = (), None
+        if not folder.parts:
+            self.problem = f"{printable(self.root)}: {why}{'; waiting for the job to create it' if missing else ''}"
+            self.blocked = not missing
+            self._todo.clear()
+            for each in self.hot.values():
+                if each.queued:
+                    self.backlog.discard(each)
+                    each.seen = ()
+        elif missing:
+            self._forget(folder)
+        elif folder.note(ITSELF, Problem("unreadable", f"cannot list it: {why}"), self._now):
+            if self.is_settled(folder.troubles[ITSELF].since):
+                folder.give_up(ITSELF)
+            self.hot[folder.parts] = folder
+            self.touch(folder)
+
+    def _forget(self, folder: Folder) -> None:
+        self.backlog.discard(folder)
+        self.hot.pop(folder.parts, None)
+        if parent := self.hot.get(folder.parts[:-1]):
+            parent.children.discard(folder.parts[-1])
+        # A run or rank that was moved away or unmounted may come back, and must not be counted twice.
+        anchor = folder.parts[:1] if self._is_trunk(folder.parts[:1]) else ()
+        if folder.known and _holds_something(os.path.join(self.root, *anchor)):
+            self._store.drop_cursors(folder.key)
+            self._forgotten.add(folder.parts)
+        for key in [key for key in self.flaws if (key + b"/").startswith(folder.key + b"/")]:
+            del self.flaws[key]
+
+
+_REMEDY = "dumps are often private to the job's user, so run dumpwatch as that user"
+
+
+def _holds_something(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
+
+
+def _by_number(parts: Parts) -> list[tuple[int, str]]:
+    return [(len(part), part) for part in parts]

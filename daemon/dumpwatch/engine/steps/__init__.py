@@ -1,0 +1,1 @@
+"""Gathers records into steps, in order, and keeps their history."""

@@ -1,0 +1,98 @@
+"""The graph of a source that states its roles and edges, with `Catalog.declare`, and leaves nothing to guess."""
+
+import numpy as np
+
+from dumpwatch.graph.calls import Calls
+from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph
+from dumpwatch.roles import (
+    BACKWARD,
+    DERIVATIVE,
+    FROM_GRAPH,
+    HOLDS_BATCH,
+    HOLDS_WEIGHT,
+    IS_LOSS,
+    IS_PARAMETER,
+    IS_SCALE,
+    TRAINED,
+    Declaration,
+    Frame,
+    Role,
+    Weight,
+)
+
+_IMPLIED = {
+    Role.BATCH: HOLDS_BATCH,
+    Role.WEIGHT: HOLDS_WEIGHT | TRAINED | IS_PARAMETER,
+    Role.OPTIMIZER_STATE: IS_PARAMETER,
+    Role.GRADIENT: BACKWARD | DERIVATIVE,
+    Role.LOSS: IS_LOSS,
+}
+_UNDECLARED = Declaration()
+
+
+class DeclaredGraph(ModelGraph):
+    """Declarations belong to the run, so one instance serves all ranks."""
+
+    def __init__(self, calls: Calls, source: str, shows: Capabilities) -> None:
+        super().__init__(calls)
+        self._catalog = calls.catalog
+        self._source = source
+        self._shows = shows
+        self._taken = 0
+        """How much of `Catalog.declared` the meanings rest on."""
+        self._landmarks: Landmarks | None = None
+
+    def shows(self) -> Capabilities:
+        return self._shows
+
+    def version(self) -> int:
+        return len(self._catalog.declared)
+
+    def meanings(self) -> Meanings:
+        new = self._catalog.declared[self._taken :]
+        meanings = super().meanings()
+        for tensor in new:
+            if self._catalog.source_of(tensor) == self._source:
+                declared = self._of(tensor)
+                meanings.roles[tensor] = declared.role
+                meanings.marks[tensor] = FROM_GRAPH | declared.marks | _IMPLIED.get(declared.role, 0)
+                self._landmarks = None
+        self._taken += len(new)
+        return meanings
+
+    def landmarks(self) -> Landmarks:
+        meanings = self.meanings()
+        if self._landmarks is None:
+            weights = np.flatnonzero(meanings.roles == Role.WEIGHT).tolist()
+            self._landmarks = Landmarks(
+                [self._of(value).weight or Weight(value) for value in weights],
+                next(iter(np.flatnonzero(meanings.roles == Role.LOSS).tolist()), None),
+                next(iter(np.flatnonzero(meanings.marks & IS_SCALE).tolist()), None),
+            )
+        return self._landmarks
+
+    def feeders(self, tensor: int) -> list[int] | None:
+        feeders = self._of(tensor).feeders
+        return None if feeders is None else list(feeders)
+
+    def frames(self, tensor: int, folder: str) -> list[Frame]:
+        return list(self._of(tensor).frames)
+
+    def enclosing(self, tensor: int, folder: str) -> str | None:
+        return self._of(tensor).module
+
+    def full_name(self, tensor: int) -> str | None:
+        return self._of(tensor).name
+
+    def display_name(self, tensor: int) -> str:
+        name = super().display_name(tensor)
+        return f"the backward pass of {name}" if self.forward_of(tensor) else name
+
+    def forward_of(self, tensor: int) -> str | None:
+        return self._of(tensor).forward
+
+    def is_operator(self, tensor: int) -> bool:
+        return self._of(tensor).feeders is not None
+
+    def _of(self, tensor: int) -> Declaration:
+        return self._catalog.declarations.get(tensor, _UNDECLARED)

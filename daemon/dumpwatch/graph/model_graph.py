@@ -1,0 +1,137 @@
+"""What one source can say about the model of one rank."""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from dumpwatch.graph.calls import Calls
+from dumpwatch.roles import Frame, Weight
+from dumpwatch.table import Rows
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """What a source's rows show. Judging code asks this, and never which source it is."""
+
+    weights_before_update: bool = False
+    """A weight's row holds the value that the step read, so an update shows only in the next step."""
+    has_edges: bool = False
+    """What feeds each operator is known, and need not be guessed from equal values."""
+    roles_are_inferred: bool = False
+    """Roles are worked out from each step's order and values, so one name may have another role in the next step."""
+    backward_omits_saved: bool = False
+    """A backward call's inputs leave out the values that its forward call saved for it."""
+    calls_may_be_hidden: bool = False
+    """Some operators run without leaving a row, although nothing was filtered."""
+    updates_may_be_hidden: bool = False
+    """An optimizer may apply gradients without leaving a row."""
+
+
+class Landmarks(NamedTuple):
+    """The tensors that the detectors follow."""
+
+    weights: list[Weight]
+    loss: int | None
+    scale: int | None
+
+
+class Meanings:
+    """A role and marks for every tensor of the catalog."""
+
+    def __init__(self) -> None:
+        self.roles: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self.marks: NDArray[np.uint16] = np.zeros(0, np.uint16)
+
+    def cover(self, length: int) -> None:
+        if (more := length - len(self.roles)) > 0:
+            self.roles = np.concatenate([self.roles, np.zeros(more, np.uint8)])
+            self.marks = np.concatenate([self.marks, np.zeros(more, np.uint16)])
+
+
+class ModelGraph:
+    """This base knows nothing, and a source overrides what it can tell. No method raises on account of a file.
+
+    It is shown only its own source's rows, and asked only about that source's tensors, by one thread at a time.
+    """
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._tensors = calls.catalog.tensors
+        self._meanings = Meanings()
+
+    def shows(self) -> Capabilities:
+        return Capabilities()
+
+    def version(self) -> int:
+        """Grows whenever the answers may have changed."""
+        return 0
+
+    def learn(self, rows: Rows, folder: str, execution: int) -> None:
+        """Take note of a new piece of a step, in order of sequence. It need not have been measured."""
+
+    def observe(self, rows: Rows, whole: bool) -> None:
+        """Take note of a step that has been measured, or of as much of it as there is."""
+
+    def look_again(self) -> int:
+        """Search for files that describe the model, and tell how many could be read."""
+        return 0
+
+    def meanings(self) -> Meanings:
+        self._meanings.cover(len(self._tensors))
+        return self._meanings
+
+    def marks_in(self, step: Rows) -> NDArray[np.uint16]:
+        """The marks of a whole step's rows, at whatever it costs to have them right for this very step."""
+        return self.meanings().marks.take(step["tensor"])
+
+    def landmarks(self) -> Landmarks:
+        return Landmarks([], None, None)
+
+    def is_scaled(self) -> bool:
+        """Whether the job scales its loss, even if no row shows the scale."""
+        return self.landmarks().scale is not None
+
+    def feeders(self, tensor: int) -> list[int] | None:
+        """For each input of the tensor's operator: a tensor of what feeds it, CONSTANT or UNDUMPED."""
+        return None
+
+    def ends_in_softmax(self, tensor: int) -> bool:
+        """Whether the edges show that the result of the tensor's operator is on its way to a softmax."""
+        return False
+
+    def frames(self, tensor: int, folder: str) -> list[Frame]:
+        """The stack of the tensor's call, innermost first; for a backward operator, that of its forward one."""
+        return []
+
+    def enclosing(self, tensor: int, folder: str) -> str | None:
+        """The module that the tensor's call ran inside."""
+        return None
+
+    def full_name(self, tensor: int) -> str | None:
+        """As the model spells it, where that differs from the node."""
+        return None
+
+    def weight_name(self, tensor: int) -> str | None:
+        """The name of the weight that an operator's input is, where the row itself tells."""
+        return None
+
+    def display_name(self, tensor: int) -> str:
+        """Its operator, as the subject of a sentence."""
+        return self._tensors[tensor].op_type
+
+    def forward_of(self, tensor: int) -> str | None:
+        """For a row of a backward call that is named after its forward call: that call's node."""
+        return None
+
+    def computed_in(self, tensor: int) -> str | None:
+        """For a gradient that is recorded ahead of the backward call that computed it: that call's node."""
+        return None
+
+    def is_container(self, tensor: int) -> bool:
+        """Whether its call is a module's, whose results repeat those of the operators inside."""
+        return False
+
+    def is_operator(self, tensor: int) -> bool:
+        """False for a value that was saved on its own, such as a weight or a file of the user's."""
+        return True

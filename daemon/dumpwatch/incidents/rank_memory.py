@@ -1,0 +1,42 @@
+"""What is remembered of one rank's non-finite values and alarms from one step to the next."""
+
+from msgspec import Struct, field
+
+from dumpwatch.findings import Episodes, Family, Finding, Origin
+
+
+class OverflowSeries(Struct, frozen=True, kw_only=True):
+    """Steps in a row whose gradients overflowed."""
+
+    episode: Finding
+    steps: int = 1
+    first_scale: float | None = None
+    scale: float | None = None
+    unscaled_steps: int = 1
+    """Since the scale last fell."""
+    weights: float = 0.0
+    """A sum that changes when the weights do."""
+
+
+class RankMemory(Episodes, kw_only=True):
+    """Values in it are never changed in place, except by a settled step, so a preview needs only a shallow copy."""
+
+    since: tuple[int, int] | None = None
+    """The execution and iteration of the first step seen."""
+    iteration: int | None = None
+    stride: int = 0
+    """The least distance between two dumped iterations."""
+    graphs: frozenset[int] = frozenset()
+    """Those that have run in this execution. A value in another graph cannot be new to the run."""
+    usual: dict[int, tuple[int, Family]] = field(default_factory=dict)
+    """By tensor: the non-finite values that were found to do no harm there, and as what."""
+    intact: bool = False
+    """The last step left the weights finite."""
+    series: OverflowSeries | None = None
+    suspect: Origin | None = None
+    """The last overflow, until an update has passed without harm."""
+    has_trained: bool = False
+    has_skipped: bool = False
+    period: int = 0
+    """Steps from one update to the next, which gradient accumulation makes more than one; 0 if none was seen."""
+    since_update: int = 0

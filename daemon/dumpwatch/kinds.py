@@ -1,0 +1,65 @@
+"""The table of the kinds of incident. Everything that treats kinds differently asks it."""
+
+from typing import Literal, NamedTuple
+
+Effect = Literal[
+    "overflow",  # a value is not finite, or would not be but for the device
+    "jolt",  # something leaps, which may pass or may lead to worse
+    "damage",  # a part of the model stops learning, and stays so
+    "symptom",  # often follows from a jolt or from damage, and causes nothing itself
+    "apart",  # is a fault of its own, unless a NaN has ruined the run anyway
+    "alarm",  # the user asked to hear of it, so it never joins another kind
+    "progress",  # concerns the job's pace, and no tensor
+]
+
+
+class Kind(NamedTuple):
+    name: str
+    title: str
+    """The subject of "... began in iteration 5"."""
+    effect: Effect
+    """Decides which findings of other kinds it is merged with."""
+    precedence: int = 100
+    """Of findings that begin in one iteration, the one with the least is taken to have come first."""
+    look_back: int = 8
+    """It may be dated so many iterations before the one that reveals it, and pruning must still hold those."""
+    detector: str | None = None
+    """`module:Class` of the detector that raises it, and whose limits are the table `[detectors.NAME]`."""
+
+    @property
+    def is_of_values(self) -> bool:
+        """Whether its node is a tensor's, and it is found again when the stored steps are judged again."""
+        return self.effect != "progress"
+
+
+_DETECTORS = "dumpwatch.incidents.detectors"
+
+KINDS = {
+    kind.name: kind
+    for kind in (
+        Kind("non_finite", "NaN or infinity", "overflow", 1),
+        Kind("persistent_overflow", "Persistent overflow", "overflow", 2),
+        Kind("operator_overflow", "Operator overflow", "overflow", 0),
+        Kind("spike", "A spike", "jolt", 5, detector=f"{_DETECTORS}.spike:Spike"),
+        Kind(
+            "dead_activation", "A dead activation", "damage", 3, detector=f"{_DETECTORS}.dead_activation:DeadActivation"
+        ),
+        Kind(
+            "vanishing_gradient",
+            "A vanishing gradient",
+            "damage",
+            4,
+            detector=f"{_DETECTORS}.vanishing_gradient:VanishingGradient",
+        ),
+        Kind("stuck_weight", "A stuck weight", "symptom", detector=f"{_DETECTORS}.stuck_weight:StuckWeight"),
+        Kind("replica_drift", "Drift between replicas", "apart", detector=f"{_DETECTORS}.replica_drift:ReplicaDrift"),
+        Kind("stall", "A stall", "progress", look_back=0),
+        Kind("straggler", "A straggler", "progress", look_back=0),
+        Kind("watchpoint", "A watchpoint's hits", "alarm", look_back=0),
+    )
+}
+
+
+def of(name: str) -> Kind:
+    """Stored incidents may be of a kind that another version added. They are shown under their own name."""
+    return KINDS.get(name) or Kind(name, name.replace("_", " ").capitalize(), "alarm")

@@ -1,0 +1,94 @@
+"""Drives the engine through a finished dump."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dumpwatch.config import Config, Run, named
+from dumpwatch.engine import Engine
+from dumpwatch.errors import ConfigError, printable
+from dumpwatch.model import Hit, RunStatus
+from dumpwatch.runs import find_run
+from dumpwatch.runs.reader import RunReader
+from dumpwatch.runs.view import RunView
+from dumpwatch.sources.paths import Parts
+from dumpwatch.store import Database
+from dumpwatch.tensorfiles.jobs import Measure
+
+
+class Report(Struct, frozen=True):
+    view: RunView
+    hits: list[Hit]
+    note: str | None = None
+    """Set if what was checked is not simply the folder that was named."""
+
+    @property
+    def status(self) -> RunStatus:
+        return self.view.status
+
+    @property
+    def faulty(self) -> bool:
+        return any(incident.is_alert for incident in self.status.incidents)
+
+    @property
+    def incomplete(self) -> bool:
+        return self.status.has_gaps
+
+
+@contextlib.contextmanager
+def check(
+    folder: str,
+    config: Config,
+    *,
+    progress: Callable[[RunStatus], None] | None = None,
+    measure: Measure | None = None,
+    batch_seconds: float = 0.25,
+) -> Iterator[Report]:
+    """Check every tensor in `folder`. The report's history lasts until the block ends. Raises ConfigError."""
+    path = os.path.abspath(folder)
+    try:
+        os.scandir(path).close()
+    except NotADirectoryError as error:
+        raise ConfigError(f"{folder} is not a folder; for a single file use `dumpwatch stats`") from error
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}; name a dump folder that this user can read") from error
+
+    with contextlib.closing(Database()) as database:
+
+        def drive(root: str, within: Parts = ()) -> Engine:
+            own = [run for run in config.runs if run.path == root]
+            globbed = [replace(run, path=root, name="") for run in config.runs if PurePath(root).match(run.path)]
+            run = named([*own, *globbed, Run(path=root)][0])
+            engine = Engine(
+                run, config, database, finished=True, within=within, measure=measure, batch_seconds=batch_seconds
+            )
+            while engine.poll():
+                if progress:
+                    progress(engine.status)
+            return engine
+
+        note = problem = None
+        if inside := find_run.enclosing(path):
+            note = f"{path} is a part of the run in {inside[0]}; only this part was checked"
+        engine = drive(*inside) if inside else drive(path)
+        if _is_empty(engine.status):
+            near = find_run.runs_near(path)
+            if len(near) == 1:
+                note, engine = f"nothing to check in {path} itself; checked the run in {near[0]}", drive(near[0])
+            if _is_empty(engine.status):
+                note, problem = None, find_run.explain_empty(path, near if len(near) > 1 else [])
+        elif engine.only_loose_files:
+            problem = find_run.explain_loose(path, find_run.runs_near(path))
+        status = replace(engine.status, problem=problem or engine.status.problem)
+        view = RunView(
+            status=status, root=engine.run.path, reader=RunReader(engine.run.path, engine.store, engine.graphs)
+        )
+        yield Report(view, engine.store.hits(), note and printable(note))
+
+
+def _is_empty(status: RunStatus) -> bool:
+    return not (status.checked.tensors or status.unreadable_now or status.incidents)

@@ -1,0 +1,42 @@
+"""What has been recorded of one run. Any thread may read it, and none can change it from here."""
+
+from collections.abc import Sequence
+
+from dumpwatch.graph import Graph, Graphs
+from dumpwatch.model import Incident
+from dumpwatch.store import RunStore
+from dumpwatch.store.run import POINT
+from dumpwatch.store.schema import Cursor, StepHeader
+
+__all__ = ["POINT", "Cursor", "RunReader", "StepHeader", "step_of"]
+
+
+class RunReader:
+    """The reading half of `RunStore`, which explains each method, and the graphs. Each may raise StateLostError."""
+
+    def __init__(self, root: str, store: RunStore, graphs: Graphs) -> None:
+        self.root = root
+        self.name = store.name
+        self.catalog = store.catalog
+        self.steps = store.heads
+        self.rows = store.rows
+        self.history = store.history
+        self.hits = store.hits
+        self.incidents = store.incidents
+        self.cursor = store.cursor
+        self.cursors = store.cursors
+        self._store = store
+        self._graphs = graphs
+
+    def ranks(self) -> list[int]:
+        return sorted(rank for rank, _ in self._store.ranks())
+
+    def graph(self, rank: int) -> Graph:
+        return self._graphs.of(rank)
+
+
+def step_of(incident: Incident, steps: Sequence[StepHeader]) -> int | None:
+    """The place, among its rank's steps, of the one in which an incident began. Two steps may have one number."""
+    wanted = (incident.execution, incident.iteration)
+    found = [at for at, step in enumerate(steps) if (step.execution, step.iteration) == wanted]
+    return min(found, key=lambda at: not steps[at].start <= incident.sequence <= steps[at].end, default=None)

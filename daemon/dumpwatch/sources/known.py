@@ -1,0 +1,25 @@
+"""The table of sources. This is the only module outside a source's own package that names one."""
+
+from dumpwatch.graph import Graphs
+from dumpwatch.sources.mindspore.source import MindSpore
+from dumpwatch.sources.msprobe.source import Msprobe
+from dumpwatch.sources.plain.source import Plain
+from dumpwatch.sources.source import Source
+from dumpwatch.table import Catalog
+
+SOURCES: tuple[Source, ...] = (Msprobe(), MindSpore(), Plain())
+"""Where several could read a folder, the first chooses its files first. Where a run has several, the first leads."""
+
+
+def graphs(root: str, catalog: Catalog) -> Graphs:
+    return Graphs(root, catalog, {source.name: source.graphs for source in SOURCES})
+
+
+def recognises(name: str) -> bool:
+    """Whether a file is some source's by its name alone."""
+    return any(source.recognises(name) for source in SOURCES)
+
+
+def expected() -> str:
+    *others, last = (source.expected for source in SOURCES)
+    return f"{', '.join(others)}, or {last}"

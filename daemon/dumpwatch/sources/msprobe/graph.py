@@ -1,0 +1,150 @@
+"""One rank's graph, inferred from the records of its steps and worked out only when asked."""
+
+from collections import OrderedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpwatch.graph.calls import Calls
+from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph
+from dumpwatch.roles import Frame
+from dumpwatch.sources.msprobe import names, stacks
+from dumpwatch.sources.msprobe.inference import Inference, infer
+from dumpwatch.table import Rows, join
+
+KINDS_OF_STEP = 8
+TRIES = 4
+"""Steps from which to infer the same calls again while their values leave doubt."""
+_SHOWS = Capabilities(
+    weights_before_update=True,
+    roles_are_inferred=True,
+    backward_omits_saved=True,
+    calls_may_be_hidden=True,
+    updates_may_be_hidden=True,
+)
+
+
+class Inferences:
+    """One run's latest inferences. Steps that make the same calls have the same structure, on any rank."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._by_calls: OrderedDict[bytes, Inference] = OrderedDict()
+
+    def of(self, rows: Rows, again: bool = False) -> Inference:
+        key = rows["tensor"].tobytes()
+        known = self._by_calls.get(key)
+        if known is None or (again and _is_worth_another_try(known)):
+            fresh = infer(rows, self._calls.catch_up())
+            if known:
+                known.tries = fresh.tries = known.tries + 1
+            if known is None or fresh.legible or not known.legible:
+                known = self._by_calls[key] = fresh
+            if len(self._by_calls) > KINDS_OF_STEP:
+                self._by_calls.popitem(last=False)
+        self._by_calls.move_to_end(key)
+        return known
+
+
+def _is_worth_another_try(inference: Inference) -> bool:
+    return not inference.certain and inference.tries < TRIES
+
+
+class InferredGraph(ModelGraph):
+    def __init__(self, calls: Calls, inferences: Inferences) -> None:
+        super().__init__(calls)
+        self._inferences = inferences
+        self._leading: Inference | None = None
+        """Of the most complete step of this execution."""
+        self._known = np.zeros(0, bool)
+        """By tensor: whether a whole step that holds it has been inferred."""
+        self._pending: list[tuple[str, Rows]] = []
+        """Pieces of unfinished steps that hold other tensors, with their folders."""
+        self._stale = False
+        self._folder = ""
+        self._execution = -1
+        self._version = 0
+
+    def shows(self) -> Capabilities:
+        return _SHOWS
+
+    def version(self) -> int:
+        self.meanings()
+        return self._version
+
+    def learn(self, rows: Rows, folder: str, execution: int) -> None:
+        if execution != self._execution:
+            self._execution, self._stale = execution, True
+            self._known, self._leading = np.zeros(0, bool), None
+        if self._is_new(rows) and len({folder for folder, _ in self._pending}) < TRIES:
+            self._pending.append((folder, rows))
+            self._stale = True
+        self._folder = folder
+
+    def observe(self, rows: Rows, whole: bool) -> None:
+        if not whole:
+            return
+        leading = self._leading
+        if self._is_new(rows) or (leading and _is_worth_another_try(leading) and len(rows) == len(leading.ids)):
+            self._adopt(self._inferences.of(rows, again=True))
+            self._known[rows["tensor"]] = True
+        self._pending = [(folder, piece) for folder, piece in self._pending if self._is_new(piece)]
+
+    def _is_new(self, rows: Rows) -> bool:
+        if len(self._known) < len(self._tensors):
+            self._known = np.append(self._known, np.zeros(len(self._tensors) - len(self._known), bool))
+        return not self._known[rows["tensor"]].all()
+
+    def _adopt(self, inference: Inference) -> None:
+        """Calls are numbered within a step, so a name may mean something else in an evaluation step."""
+        meanings = super().meanings()
+        leads = self._leading is None or inference.completeness >= self._leading.completeness
+        chosen = slice(None) if leads else meanings.marks[inference.ids] == 0
+        meanings.roles[inference.ids[chosen]] = inference.roles[chosen]
+        meanings.marks[inference.ids[chosen]] = inference.marks[chosen]
+        if leads:
+            self._leading = inference
+        self._version += 1
+
+    def meanings(self) -> Meanings:
+        pending, self._stale = (self._pending if self._stale else []), False
+        for folder in dict.fromkeys(folder for folder, _ in pending):
+            rows = join(piece for other, piece in pending if other == folder)
+            if self._leading is None or len(rows) >= len(self._leading.ids):
+                self._adopt(self._inferences.of(rows))
+        return super().meanings()
+
+    def marks_in(self, step: Rows) -> NDArray[np.uint16]:
+        return self._inferences.of(step).marks
+
+    def landmarks(self) -> Landmarks:
+        self.meanings()
+        return self._leading.landmarks if self._leading else super().landmarks()
+
+    def frames(self, tensor: int, folder: str) -> list[Frame]:
+        return stacks.frames(folder or self._folder, self._tensors[tensor].node)
+
+    def enclosing(self, tensor: int, folder: str) -> str | None:
+        return stacks.enclosing(folder or self._folder, self._tensors[tensor].node)
+
+    def full_name(self, tensor: int) -> str | None:
+        return names.parameter_name(self._tensors[tensor])
+
+    weight_name = full_name
+
+    def display_name(self, tensor: int) -> str:
+        return names.display_name(self._tensors[tensor])
+
+    def forward_of(self, tensor: int) -> str | None:
+        node = self._tensors[tensor].node
+        return names.forward_name(node) if names.is_backward(node) else None
+
+    def computed_in(self, tensor: int) -> str | None:
+        node = self._tensors[tensor].node
+        return names.forward_name(node).replace(".forward.", ".backward.") if ".parameters_grad" in node else None
+
+    def is_container(self, tensor: int) -> bool:
+        return names.is_module(self._tensors[tensor].node)
+
+    def is_operator(self, tensor: int) -> bool:
+        return not self._tensors[tensor].node.endswith(".debug")

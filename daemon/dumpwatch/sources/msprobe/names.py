@@ -1,0 +1,40 @@
+"""The names of msprobe's records, such as `Torch.exp.0.forward` and `Module.fc1.Linear.backward.0`."""
+
+import re
+
+from dumpwatch.model import Tensor
+
+_MODULE = re.compile(r"(?:Module|Cell)\.(?:(.*)\.)?[^.]*\.(?:forward|backward|parameters_grad)(?:\.\d+)?")
+
+
+def is_module(node: str) -> bool:
+    return node.startswith(("Module.", "Cell."))
+
+
+def forward_name(node: str) -> str:
+    """The forward record that a backward record belongs to."""
+    if node.endswith(".backward"):
+        return node.removesuffix("backward") + "forward"
+    return re.sub(r"\.(?:backward|parameters_grad)(?:\.(\d+))?$", lambda end: f".forward.{end[1] or 0}", node)
+
+
+def parameter_name(tensor: Tensor) -> str | None:
+    """`fc1.weight`, for a module's parameter and for its gradient."""
+    module = _MODULE.fullmatch(tensor.node)
+    if not module or not (tensor.label.startswith("parameters.") or ".parameters_grad" in tensor.node):
+        return None
+    own = tensor.label.removeprefix("parameters.")
+    return f"{module[1]}.{own}" if module[1] else own
+
+
+def is_backward(node: str) -> bool:
+    """Whether it is the record of a backward call, or of a module's gradients."""
+    return ".backward" in node or ".parameters_grad" in node
+
+
+def display_name(tensor: Tensor) -> str:
+    """`mul` for `Tensor.__mul__.0.forward`, and `the backward pass of fc1.Linear` for that module's backward call."""
+    name = tensor.op_type.strip("_") if tensor.op_type.startswith("__") else tensor.op_type
+    if is_module(tensor.node):
+        name = tensor.node.partition(".")[2].rpartition(f"{name}.")[0] + name
+    return f"the backward pass of {name}" if is_backward(tensor.node) else name

@@ -1,0 +1,66 @@
+"""Patterns for the paths of folders below a run's root."""
+
+import os
+import re
+
+Parts = tuple[str, ...]
+"""A path below a run's root, as the names of its folders."""
+
+NUMBER = "[0-9]{1,9}"
+_LEVELS = {
+    "rankR": f"rank_?(?P<rank>{NUMBER})",
+    "rank[R]": f"rank_?(?P<rank>{NUMBER})?",
+    "stepN": f"step_?(?P<iteration>{NUMBER})",
+}
+
+
+class Layout:
+    """Folders that hold records, such as `rankR/stepN`.
+
+    Each level of `path` is a key of `levels`, one of the common ones above, or a regular expression. A level may have
+    one named group: `rank`, `graph`, `iteration`, `worker`, or `step`, which is a second count of iterations.
+    """
+
+    def __init__(self, path: str, timed: bool = False, **levels: str) -> None:
+        self.levels = tuple(re.compile((_LEVELS | levels).get(level, level)) for level in path.split("/") if level)
+        self.timed = timed
+
+    def fields(self, parts: Parts) -> dict[str, str] | None:
+        """What the parts say, if they are the layout's first levels."""
+        fields = {}
+        for level, part in zip(self.levels, parts, strict=False):
+            match = level.fullmatch(part)
+            if not match:
+                return None
+            if match.lastgroup:
+                fields[match.lastgroup] = match[match.lastgroup]
+        return fields
+
+    def successor(self, parts: Parts, iteration: int) -> Parts:
+        """Given the folder of an iteration in this layout, that of the next one."""
+        changed = list(parts)
+        for depth, level in enumerate(self.levels):
+            if (match := level.fullmatch(parts[depth])) and match.lastgroup in ("iteration", "step"):
+                start, end = match.span(match.lastgroup)
+                if int(match[match.lastgroup]) == iteration:
+                    changed[depth] = f"{parts[depth][:start]}{iteration + 1}{parts[depth][end:]}"
+                    break
+        return tuple(changed)
+
+
+LOOSE = tuple(map(Layout, ("stepN/rank[R]", "rankR/stepN", "stepN", "rankR", "")))
+"""The folders that people make by themselves, in which they may put the files of any producer."""
+
+
+def natural(name: str) -> str:
+    """A key that sorts `step9` before `step10`."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
+
+
+def parts_of(key: bytes) -> Parts:
+    """From a path as it is stored."""
+    return tuple(os.fsdecode(key).split("/")) if key else ()
+
+
+def key_of(parts: Parts) -> bytes:
+    return os.fsencode("/".join(parts))

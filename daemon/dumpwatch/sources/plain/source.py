@@ -1,0 +1,32 @@
+"""Where people put their own tensors, and which of them may be pruned."""
+
+import os
+from collections.abc import Sequence
+
+from dumpwatch.sources.paths import LOOSE, Layout
+from dumpwatch.sources.plain import reader
+from dumpwatch.sources.records import Records
+from dumpwatch.sources.source import Place, Reader, Source
+from dumpwatch.table import Catalog
+
+
+class Plain(Source):
+    name = "plain"
+    expected = "a folder of .npy or .pt files"
+    layouts: Sequence[Layout] = LOOSE
+
+    def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
+        watched = reader.WATCHED if place.iteration is None else reader.WATCHED_PER_STEP
+        return reader.PlainReader(folder, catalog, watched)
+
+    def recognises(self, name: str) -> bool:
+        return reader.recognises(name)
+
+    def read_file(self, folder: str, name: str, catalog: Catalog) -> Records | None:
+        return None  # a single tensor file is read as it is, whatever its name
+
+    def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:
+        """A tensor file with a name of the user's choosing is checked, but it may as well be a checkpoint."""
+        tensors = (catalog.tensors[number] for number in records.rows["tensor"].tolist())
+        pairs = zip(records.files, tensors, strict=True)
+        return {os.path.basename(file) for file, tensor in pairs if tensor.op_type == reader.DUMPED}

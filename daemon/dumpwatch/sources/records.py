@@ -1,0 +1,86 @@
+"""What a source gives the engine: the records of one folder."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from dumpwatch import table
+from dumpwatch.files import Problem
+from dumpwatch.table import Rows
+
+MIX = np.uint64(0xD6E8FEB86659FD93)
+"""An odd multiplier, which spreads small numbers over all bits of an identity."""
+NO_ITERATION = -1
+
+
+class Records(Struct, frozen=True):
+    rows: Rows
+    """In any order, with `tensor` and `sequence` set, and the statistics too where `files` has no path."""
+    files: list[str]
+    """Per row: the absolute path of the file to measure, or "" if the row is complete."""
+    identities: NDArray[np.uint64]
+    """Per row: a number that is unique in the folder, and the same whenever the record is read again."""
+    problems: dict[str, Problem] = {}
+    """Everything that is wrong in the folder now, by file name. Measuring reports on `files` by itself."""
+    generation: int = 0
+    """For files that a restarted job rewrites in place: a mark of the content that stays while it only grows.
+
+    When it changes from one value other than 0 to another, the job has started again.
+    """
+    rewritten: bool = False
+    """The reader saw for itself that such a file was begun again, although its mark may be the same."""
+    iterations: NDArray[np.int64] | None = None
+    """Per row, for a file that holds many steps: its iteration, or NO_ITERATION to leave that to the folder."""
+
+    def files_within(self, folder: str) -> list[str]:
+        """The tensor files, relative to the folder that they were read from."""
+        return [file[len(folder) + 1 :] for file in self.files if file]
+
+
+def identify(rows: Rows) -> NDArray[np.uint64]:
+    """Identities for records that differ in tensor or sequence."""
+    return rows["sequence"].astype(np.uint64) + rows["tensor"].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+
+
+_NONE = Records(table.blank(0), [], np.empty(0, np.uint64))
+
+
+def no_records(problems: dict[str, Problem] | None = None) -> Records:
+    return Records(_NONE.rows, [], _NONE.identities, problems or {})
+
+
+def select(records: Records, mask: NDArray[np.bool_]) -> Records:
+    return replace(
+        records,
+        rows=table.pick(records.rows, mask),
+        files=list(compress(records.files, mask.tolist())),
+        identities=records.identities[mask],
+        iterations=None if records.iterations is None else records.iterations[mask],
+    )
+
+
+def combine(parts: Sequence[Records]) -> Records:
+    if len(parts) == 1:
+        return parts[0]
+    filled = [part for part in parts if part.files] or [_NONE]
+    return replace(
+        filled[0] if len(filled) == 1 else _join(filled),
+        problems={name: fault for part in parts for name, fault in part.problems.items()},
+        generation=max((part.generation for part in parts), default=0),
+        rewritten=any(part.rewritten for part in parts),
+    )
+
+
+def _join(parts: Sequence[Records]) -> Records:
+    rows = table.join(part.rows for part in parts)
+    files = [file for part in parts for file in part.files]
+    iterations = None
+    if any(part.iterations is not None for part in parts):
+        iterations = np.concatenate(
+            [np.full(len(part.rows), NO_ITERATION) if part.iterations is None else part.iterations for part in parts]
+        )
+    return Records(rows, files, np.concatenate([part.identities for part in parts]), iterations=iterations)

@@ -1,0 +1,121 @@
+"""The protocol that a source implements. Only `name`, `expected`, `layouts` and `reader` have no default."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from dumpwatch.graph.calls import Calls
+from dumpwatch.graph.declared import DeclaredGraph
+from dumpwatch.graph.graphs import ByRank
+from dumpwatch.graph.model_graph import Capabilities
+from dumpwatch.model import Tensor
+from dumpwatch.sources.paths import Layout, Parts
+from dumpwatch.sources.records import Records
+from dumpwatch.table import Catalog
+
+
+class Place(Struct, frozen=True, kw_only=True):
+    """What a folder's path says about its records."""
+
+    rank: int = 0
+    graph: int = 0
+    iteration: int | None = None
+    """None where the path shows none. Then the rows give theirs, or a new one begins whenever a tensor repeats."""
+    timed: bool = False
+    """Whether sequences are timestamps, which can be compared across folders. If not, they are positions in a step."""
+    worker: str = ""
+    """For folders that are not timed: a name that differs between starts of the job, if there is one."""
+    sources: tuple["Source", ...] = ()
+    """Those whose files may lie there, in the order in which they choose."""
+
+
+class Reader(Protocol):
+    """Reads one source's files in one folder, as they grow. A new reader starts from the beginning."""
+
+    @property
+    def growing(self) -> tuple[str, ...]:
+        """The files seen so far that change in place, which the folder's own modification time does not show."""
+
+    def claim(self, names: list[str]) -> list[str]:
+        """Those of the folder's names, of the ones that no earlier source took, which are this source's."""
+
+    def read(self, names: list[str], final: bool) -> Records:
+        """The records that this reader has not yet returned. It never raises on account of a file's content.
+
+        `names` are those that it claimed. `final` says that the folder has settled, so nothing should be held
+        back to wait for another file; more may arrive all the same.
+        """
+
+
+class Operator(NamedTuple):
+    """One line of an execution order."""
+
+    name: str
+    stream: int | None
+    description: str
+
+
+class Source(Protocol):
+    """One producer's files: where they lie, how they are read, what they mean, and which may be copied or deleted."""
+
+    name: str
+    """Stored with each of its tensors, so it must never change."""
+    expected: str
+    """Its layout in a few words, for the message about a folder with nothing to check."""
+    layouts: Sequence[Layout]
+    shows: Capabilities = Capabilities()
+    """For the default graph."""
+    subfolders: tuple[str, ...] = ()
+    """Folders that belong to the records of the folder that holds them."""
+    statistics_files: tuple[str, ...] = ()
+    """The files that its rows come from, where they have no tensor file of their own."""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
+        """`folder` is an absolute path."""
+
+    def graphs(self, root: str, calls: Calls) -> ByRank:
+        """The graphs of one run's ranks. By default they hold what the reader declares to the catalog."""
+        graph = DeclaredGraph(calls, self.name, self.shows)
+        return lambda _: graph
+
+    def recognises(self, name: str) -> bool:
+        """Whether a file is this source's by its name alone."""
+        return name in self.statistics_files
+
+    def read_file(self, folder: str, name: str, catalog: Catalog) -> Records | None:
+        """For `dumpwatch stats`: the records of one file, if it is this source's. May raise ConfigError."""
+        if not self.recognises(name):
+            return None
+        return self.reader(folder, Place(), catalog).read([name], final=True)
+
+    def glance(self, folder: str, place: Place, names: list[str]) -> tuple[int, int] | None:
+        """The first sequence and about how many records there are, where that is far cheaper than reading them."""
+        return None
+
+    def announced(self, root: str, rank: int) -> Iterable[Parts]:
+        """Folders in which the producer says that the rank last wrote. This is how a reused folder shows."""
+        return ()
+
+    def creation_order(self, file: str) -> int:
+        """Orders tensor files whose sequences are equal."""
+        return 0
+
+    def ends_step(self, tensor: Tensor) -> bool:
+        """Whether the producer writes such a tensor only at the end of a step."""
+        return False
+
+    def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:
+        """Of an iteration's files, relative to its folder: those that the producer wrote. Only they may be pruned."""
+        return set()
+
+    def graph_files(self, root: str, rank: int, folder: str) -> list[str]:
+        """The paths that describe the model of the step in `folder`, for a snapshot to copy. They need not exist."""
+        return []
+
+    def execution_order(self, root: str, rank: int, graph: int, ran: list[Operator]) -> list[Operator]:
+        """A graph's operators in the order that the producer planned, given those that were seen to run."""
+        return ran

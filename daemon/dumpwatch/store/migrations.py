@@ -1,0 +1,69 @@
+"""Brings the state of an earlier release up to today's format, one version at a time.
+
+A migration describes two formats that no longer change. So it works on plain values, and uses none of today's structs.
+"""
+
+import re
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import msgpack
+
+
+def migrate(connection: sqlite3.Connection, version: int) -> None:
+    """From `version` on. Each step is one transaction, so a daemon that is killed leaves one format or the next."""
+    while version in MIGRATIONS:
+        with connection:
+            connection.execute("BEGIN")
+            MIGRATIONS[version](connection)
+            version += 1
+            connection.execute(f"PRAGMA user_version = {version}")
+
+
+def _from_1(connection: sqlite3.Connection) -> None:
+    """Tensors gain a source and a declaration. Checkpoints hold the findings of all kinds in one shape."""
+    connection.execute("ALTER TABLE tensors ADD COLUMN source TEXT")
+    connection.execute("ALTER TABLE tensors ADD COLUMN declaration BLOB")
+    connection.create_function("source_of", 1, lambda body: _source_in_1(msgpack.decode(body)))
+    connection.execute("UPDATE tensors SET source = source_of(body)")
+    for (row,) in connection.execute("SELECT rowid FROM checkpoints").fetchall():
+        (state,) = connection.execute("SELECT state FROM checkpoints WHERE rowid = ?", [row]).fetchone()
+        try:
+            state = msgpack.encode(_checkpoint_from_1(msgpack.decode(state)))
+        except (msgspec.DecodeError, KeyError):
+            continue  # the judge passes over a checkpoint that it cannot read
+        connection.execute("UPDATE checkpoints SET state = ? WHERE rowid = ?", [state, row])
+
+
+def _source_in_1(tensor: dict[str, Any]) -> str:
+    if tensor["label"]:
+        return "msprobe"
+    return "plain" if re.fullmatch("Tensor(Dump)?", tensor["op_type"]) else "mindspore"
+
+
+def _checkpoint_from_1(old: dict[str, Any]) -> dict[str, Any]:
+    memory = old["memory"]
+    for episode in (*memory["episodes"], *([memory["series"]["episode"]] if memory["series"] else ())):
+        if origin := episode["origin"]:
+            episode |= {"position": origin["position"], "certain": origin["certain"]}
+    if not old["detectors"]:
+        return {"memory": memory, "detectors": None}
+    detectors = msgpack.decode(old["detectors"])
+    for state in detectors["states"].values():
+        state["episodes"] = [{"incident": incident} for incident in state["episodes"]]
+    spike, drift = detectors["states"]["spike"], detectors["states"]["replica_drift"]
+    spike["lead"] = spike["lead"] and {"incident": spike["lead"]}
+    for finding in (*spike["episodes"], *filter(None, [spike["lead"]])):
+        incident = finding["incident"]
+        finding["certain"] = (incident["reason"] or "").startswith("The large values arrived in the batch")
+        finding["rule"] = "batch_leapt" if finding["certain"] else ""
+        finding["mild"] = [incident["execution"], incident["iteration"]] in spike["mild"]
+    drift["episodes"] = [{"incident": each["finding"], "witness": each["tensor"]} for each in drift["drifts"]]
+    drift["watches"] = {(each["finding"]["execution"], each["finding"]["iteration"]): each for each in drift["drifts"]}
+    return {"memory": memory, "detectors": detectors}
+
+
+MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {1: _from_1}
+"""By the version that each reads. It writes the next."""

@@ -1,0 +1,1 @@
+"""Files that hold the elements of tensors: finding the elements, and measuring them."""
