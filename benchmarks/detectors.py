@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from msgspec.structs import replace
@@ -20,7 +21,6 @@ from dumpwatch.graph import Graph
 from dumpwatch.incidents import Judge
 from dumpwatch.incidents.detectors import Detectors, parse
 from dumpwatch.runs import finished
-from dumpwatch.sources import known
 
 ITERATIONS = 6
 TIMED = {
@@ -83,7 +83,7 @@ def measure(root: Path) -> Iterator[Result]:
     ours = f"add {added:.0%} ({judging * 1000:.0f} ms, {seconds[Detectors] * 1000:.0f} of them in the detectors)"
     yield Result(work, ours, f"{whole - judging:.2f} s for the rest", "15%", added <= 0.15)
 
-    graphs = known.graphs(reader.root, reader.catalog)
+    graphs = SimpleNamespace(of=reader.graph)  # already parsed, so that only the detectors' memory counts
     early, late = memory_after(Detectors(reader.catalog, graphs, parse({})), steps, (1000, 10_000))
     work = "the detectors' memory for one rank of it"
     ours, baseline = f"{late / 1000:.0f} kB after 10,000 iterations", f"{early / 1000:.0f} kB after 1,000"

@@ -41,7 +41,8 @@ def _locked(method: Callable[Concatenate["Graph", P], R]) -> Callable[Concatenat
     @wraps(method)
     def locked(self: "Graph", /, *arguments: P.args, **options: P.kwargs) -> R:
         with self._graphs.lock:
-            self._catch_up()
+            if len(self._tensors) != self._known:
+                self._catch_up()
             return method(self, *arguments, **options)
 
     return locked
@@ -57,6 +58,7 @@ class Graph:
     def __init__(self, graphs: Graphs, rank: int) -> None:
         self._graphs = graphs
         self._catalog = graphs.calls.catalog
+        self._tensors = self._catalog.tensors.values
         self._rank = rank
         self._models: dict[str, ModelGraph] = {}
         """Of the sources that have a tensor, the leading one first."""
@@ -67,9 +69,7 @@ class Graph:
         """By tensor: the place of its source in `_models`. It is kept only where there are several."""
 
     def _catch_up(self) -> None:
-        count = len(self._catalog.tensors)
-        if count == self._known:
-            return
+        count = len(self._tensors)
         self._known, makers = count, self._graphs.makers
         spans = [span for span in self._catalog.spans if span[0] < count]
         present = {source for _, source in spans}
@@ -142,6 +142,8 @@ class Graph:
     @_locked
     def marks(self, rows: Rows, closely: bool = False) -> NDArray[np.uint16]:
         """The marks of `dumpwatch.roles` for each row. `closely` infers them from this very step, at some cost."""
+        if len(self._models) < 2 and not closely:
+            return self._leading.meanings().marks.take(rows["tensor"])
         marks = np.zeros(len(rows), np.uint16)
         for model, where, own in self._shares(rows):
             marks[where] = model.marks_in(own) if closely else model.meanings().marks.take(own["tensor"])

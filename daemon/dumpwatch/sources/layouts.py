@@ -39,7 +39,7 @@ def locate(parts: Parts) -> Place | None:
     """The place of the folder at this path below the root, if such a folder holds records."""
     if not (matches := _ending_at(parts)):
         return None
-    layout, _, fields = matches[0]
+    layout, owners, fields = matches[0]
     # A path may count both the script's steps and the device's iterations, and either may stand still.
     counts = [int(fields[name]) for name in ("step", "iteration") if name in fields]
     return Place(
@@ -48,7 +48,7 @@ def locate(parts: Parts) -> Place | None:
         iteration=max(counts, default=None),
         timed=layout.timed,
         worker=fields.get("worker", ""),
-        sources=tuple(dict.fromkeys(source for _, owners, _ in matches for source in owners)),
+        sources=owners if len(matches) == 1 else tuple(dict.fromkeys(each for match in matches for each in match[1])),
     )
 
 

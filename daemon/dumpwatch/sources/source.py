@@ -72,7 +72,7 @@ class Source(Protocol):
     """The files that its rows come from, where they have no tensor file of their own."""
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        return id(self)
 
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
         """`folder` is an absolute path."""
