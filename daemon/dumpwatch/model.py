@@ -115,15 +115,26 @@ class Incident(Struct, frozen=True, kw_only=True):
     op_type: str
     cause: Cause | None = None
     source: str | None = None
+    """`FILE:LINE` of the innermost call outside the framework and the dumper."""
+    user_source: str | None = None
+    """The same, outside all installed packages."""
     summary: str
     reason: str | None = None
     """The likely reason, where the evidence shows one."""
+    location: str | None = None
+    """Where in the tensor the bad elements are, if the elements were dumped."""
+    advice: str | None = None
+    """What to do next."""
     execution: int = 0
     sequence: int = 0
     """Of the origin's row."""
     first_iteration: int | None = None
     """The onset of an earlier fault that led to this one, such as a spike before a NaN."""
     last_iteration: int = 0
+    last_good_iteration: int | None = None
+    """The last that was wholly checked before this incident's onset."""
+    recovered_iteration: int | None = None
+    """The first that showed the run sound again. None while it is open, or if it ended only with the job."""
     ranks: tuple[int, ...] = ()
     hits: int = 0
     watchpoint: str | None = None

@@ -3,7 +3,9 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 
 class Role(IntEnum):
@@ -14,6 +16,10 @@ class Role(IntEnum):
     GRADIENT = 4
     LOSS = 5
     ACTIVATION = 6
+    RUNNING_STATISTICS = 7
+    """What a normalisation gathers in training and uses in evaluation."""
+    GRADIENT_NORM = 8
+    """One number: the norm of all the gradients of an update, without the loss scale and before clipping."""
 
 
 class Weight(Struct, frozen=True):
@@ -31,6 +37,8 @@ class Weight(Struct, frozen=True):
 
 
 # Marks are bits that say more than a role, and say it of operators' inputs too.
+Marks = NDArray[np.uint32]
+
 BACKWARD = 1
 """Made by the backward pass or after it."""
 UPDATE = 2
@@ -54,6 +62,14 @@ FROM_GRAPH = 2048
 
 DERIVATIVE = 4096
 """In a call that is known by its name to be a backward one. Inferred marks may mean less in the next step."""
+HOLDS_STATISTICS = 1 << 13
+"""Running statistics. Training does not read them, so they can be spoilt while its loss is fine."""
+HOLDS_STATE = 1 << 14
+"""What an optimizer keeps for a weight from one update to the next, such as a moment. A sum of gradients is not."""
+IN_OPTIMIZER = 1 << 15
+"""Belongs to a call that the optimizer makes. UPDATE implies it."""
+IS_METRIC = 1 << 16
+"""A number that the job only logs. A value that ends in a single number which nothing takes counts as one anyway."""
 
 # What feeds an operator's input, where that is not a tensor of the catalog.
 CONSTANT = -1

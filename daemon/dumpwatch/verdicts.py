@@ -48,6 +48,18 @@ def judge(status: RunStatus, live: bool) -> Judgement:
     return Judgement("healthy", headline, f"{earlier} {extent}".strip())
 
 
+def course(incident: Incident) -> str:
+    """When the run was last good before an incident, and how that ended."""
+    good, sentences = incident.last_good_iteration, []
+    if good is not None:
+        sentences.append(f"Last good iteration before it: {good}.")
+    if incident.recovered_iteration is not None:
+        sentences.append(f"The run recovered in iteration {incident.recovered_iteration}.")
+    elif incident.state == "closed" and kinds.of(incident.kind).is_of_values:
+        sentences.append(f"It was last seen in iteration {incident.last_iteration}.")
+    return " ".join(sentences)
+
+
 def _gaps(status: RunStatus) -> str:
     amounts = {
         "Unreadable files": status.unreadable_now,

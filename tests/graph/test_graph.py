@@ -59,7 +59,7 @@ def test_roles_come_from_the_data_flow(tmp_path, newline):
     assert {node: graph.roles()[output(court, node)] for node in expected} == expected
     assert (graph.loss(), graph.shows.has_edges) == (output(court, LOSS), True)
     assert graph.source(output(court, SOFTMAX)) == "model.py:43"
-    assert graph.frame(output(court, SOFTMAX)).code == "x = self.layer(x) / 2"
+    assert graph.code(output(court, SOFTMAX)).innermost.code == "x = self.layer(x) / 2"
 
 
 def test_a_files_number_counts_the_graphs_operators_in_order_and_through_later_graphs(tmp_path):

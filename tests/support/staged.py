@@ -5,9 +5,11 @@ import numpy as np
 from dumpwatch import table
 from dumpwatch.graph import Role, Weight
 from dumpwatch.graph.calls import Calls
-from dumpwatch.graph.model_graph import Capabilities
+from dumpwatch.graph.code_lines import code_lines
+from dumpwatch.graph.model_graph import Capabilities, Landmarks
 from dumpwatch.incidents.detectors import Detectors, parse
 from dumpwatch.model import Layout, Tensor
+from dumpwatch.roles import Frame
 
 WEIGHTS = ("first", "gain", "last")
 
@@ -65,8 +67,11 @@ class Stage:
     def is_operator(self, tensor):
         return self.catalog.tensors[tensor].op_type != "Parameter"
 
-    def source(self, tensor):
-        return "train.py:7"
+    def landmarks(self):
+        return Landmarks(self.weights(), self.loss(), None)
+
+    def code(self, tensor):
+        return code_lines([Frame("train.py", 7, "")])
 
     def make(self, rank=0, **given):
         iteration = self.iterations.get(rank, 0)

@@ -46,7 +46,9 @@ def of_verdict(status: RunStatus, live: bool) -> str:
         sentences = [f"{judgement.headline}, at {lead.node}."]
         if judgement.incidents > 1:
             sentences.append(f"It is the worst of {judgement.incidents:,} {'open ' * live}incidents.")
-    if (lead or live) and status.last_good_iteration is not None:
+    if lead and lead.state == "closed":
+        sentences.append(verdicts.course(lead))
+    elif (lead or live) and status.last_good_iteration is not None:
         sentences.append(f"Last good iteration: {status.last_good_iteration}.")
     return f"{badge(judgement.verdict)}: {plain(' '.join(filter(None, sentences)))}"
 
@@ -97,10 +99,14 @@ def of_incident(incident: Incident) -> Iterator[str]:
         ("", incident.summary),
         ("origin", f"{incident.node} ({incident.op_type})"),
         ("source", incident.source),
+        ("yours", incident.user_source if incident.user_source != incident.source else None),
         ("cause", incident.cause),
         ("reason", incident.reason),
+        ("where", incident.location),
         *((f"{each.tensor.io} {each.tensor.slot}", _values(each, incident.node)) for each in incident.evidence[:SHOWN]),
         *(("", sentence) for sentence in incident.story),
+        ("", verdicts.course(incident)),
+        ("next", incident.advice),
     ]
     yield from (f"  {f'{label}:':<10}{plain(text)}" if label else f"  {plain(text)}" for label, text in facts if text)
 

@@ -18,7 +18,7 @@ class Calls:
         """A call goes by the number of its first tensor."""
         self.graph: NDArray[np.int64] = np.zeros(0, np.int64)
         self.output: NDArray[np.bool_] = np.zeros(0, np.bool_)
-        self.traits: NDArray[np.uint16] = np.zeros(0, np.uint16)
+        self.traits: NDArray[np.uint32] = np.zeros(0, np.uint32)
         self._numbers: dict[tuple[int, str], int] = {}
 
     def catch_up(self) -> "Calls":
@@ -28,7 +28,7 @@ class Calls:
             self.call = np.append(self.call, np.array(calls, np.int32))
             self.graph = np.append(self.graph, [tensor.graph for tensor in new])
             self.output = np.append(self.output, [tensor.io == "output" for tensor in new])
-            self.traits = np.append(self.traits, np.array([operators.traits(t.op_type) for t in new], np.uint16))
+            self.traits = np.append(self.traits, np.array([operators.traits(t.op_type) for t in new], np.uint32))
         return self
 
     def named(self, graph: int, node: str) -> int | None:

@@ -1,6 +1,7 @@
 """The graph of a source that states its roles and edges, with `Catalog.declare`, and leaves nothing to guess."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph
@@ -9,6 +10,8 @@ from dumpwatch.roles import (
     DERIVATIVE,
     FROM_GRAPH,
     HOLDS_BATCH,
+    HOLDS_STATE,
+    HOLDS_STATISTICS,
     HOLDS_WEIGHT,
     IS_LOSS,
     IS_PARAMETER,
@@ -23,11 +26,17 @@ from dumpwatch.roles import (
 _IMPLIED = {
     Role.BATCH: HOLDS_BATCH,
     Role.WEIGHT: HOLDS_WEIGHT | TRAINED | IS_PARAMETER,
-    Role.OPTIMIZER_STATE: IS_PARAMETER,
+    Role.OPTIMIZER_STATE: HOLDS_STATE | IS_PARAMETER,
+    Role.RUNNING_STATISTICS: HOLDS_STATISTICS | IS_PARAMETER,
+    Role.GRADIENT_NORM: BACKWARD | DERIVATIVE,
     Role.GRADIENT: BACKWARD | DERIVATIVE,
     Role.LOSS: IS_LOSS,
 }
 _UNDECLARED = Declaration()
+
+
+def _first(chosen: NDArray[np.bool_]) -> int | None:
+    return int(chosen.argmax()) if chosen.any() else None
 
 
 class DeclaredGraph(ModelGraph):
@@ -66,8 +75,9 @@ class DeclaredGraph(ModelGraph):
             weights = np.flatnonzero(meanings.roles == Role.WEIGHT).tolist()
             self._landmarks = Landmarks(
                 [self._of(value).weight or Weight(value) for value in weights],
-                next(iter(np.flatnonzero(meanings.roles == Role.LOSS).tolist()), None),
-                next(iter(np.flatnonzero(meanings.marks & IS_SCALE).tolist()), None),
+                _first(meanings.roles == Role.LOSS),
+                _first(meanings.marks & IS_SCALE != 0),
+                _first(meanings.roles == Role.GRADIENT_NORM),
             )
         return self._landmarks
 

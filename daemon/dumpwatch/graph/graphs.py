@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
-from dumpwatch.graph.code_lines import users_frame
-from dumpwatch.graph.model_graph import Capabilities, Meanings, ModelGraph
-from dumpwatch.roles import Frame, Weight
+from dumpwatch.graph.code_lines import CodeLines, code_lines
+from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph
+from dumpwatch.roles import Marks, Weight
 from dumpwatch.table import Catalog, Rows, pick
 
 P = ParamSpec("P")
@@ -140,14 +140,18 @@ class Graph:
         return self._meanings().roles
 
     @_locked
-    def marks(self, rows: Rows, closely: bool = False) -> NDArray[np.uint16]:
+    def marks(self, rows: Rows, closely: bool = False) -> Marks:
         """The marks of `dumpwatch.roles` for each row. `closely` infers them from this very step, at some cost."""
         if len(self._models) < 2 and not closely:
             return self._leading.meanings().marks.take(rows["tensor"])
-        marks = np.zeros(len(rows), np.uint16)
+        marks = np.zeros(len(rows), np.uint32)
         for model, where, own in self._shares(rows):
             marks[where] = model.marks_in(own) if closely else model.meanings().marks.take(own["tensor"])
         return marks
+
+    @_locked
+    def landmarks(self) -> Landmarks:
+        return self._leading.landmarks()
 
     @_locked
     def weights(self) -> list[Weight]:
@@ -168,14 +172,13 @@ class Graph:
         return self._leading.is_scaled()
 
     @_locked
-    def frame(self, tensor: int, folder: str = "") -> Frame | None:
-        """The line of the user's own code behind a tensor. `folder` is the step's, and by default the latest one's."""
-        return users_frame(self._of(tensor).frames(tensor, folder))
+    def code(self, tensor: int, folder: str = "") -> CodeLines:
+        """The lines of code behind a tensor. `folder` is the step's, and by default the latest one's."""
+        return code_lines(self._of(tensor).frames(tensor, folder))
 
     def source(self, tensor: int, folder: str = "") -> str | None:
-        """`frame` in short, as `train.py:41`."""
-        frame = self.frame(tensor, folder)
-        return frame.place if frame else None
+        """The innermost of them in short, as `train.py:41`."""
+        return self.code(tensor, folder).source
 
     @_locked
     def enclosing(self, tensor: int, folder: str = "") -> str | None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
-from dumpwatch.roles import Frame, Weight
+from dumpwatch.roles import Frame, Marks, Weight
 from dumpwatch.table import Rows
 
 
@@ -34,6 +34,14 @@ class Landmarks(NamedTuple):
     weights: list[Weight]
     loss: int | None
     scale: int | None
+    gradient_norm: int | None = None
+    """The job's own figure, where it takes one."""
+    more_losses: tuple[int, ...] = ()
+    """Those of the step's later micro-batches."""
+    loss_factor: float = 1.0
+    """The job's loss is this times the sum of all those losses."""
+    scaled_gradients: bool = False
+    """Whether the weights' gradients still carry the loss scale."""
 
 
 class Meanings:
@@ -41,12 +49,12 @@ class Meanings:
 
     def __init__(self) -> None:
         self.roles: NDArray[np.uint8] = np.zeros(0, np.uint8)
-        self.marks: NDArray[np.uint16] = np.zeros(0, np.uint16)
+        self.marks: Marks = np.zeros(0, np.uint32)
 
     def cover(self, length: int) -> None:
         if (more := length - len(self.roles)) > 0:
             self.roles = np.concatenate([self.roles, np.zeros(more, np.uint8)])
-            self.marks = np.concatenate([self.marks, np.zeros(more, np.uint16)])
+            self.marks = np.concatenate([self.marks, np.zeros(more, np.uint32)])
 
 
 class ModelGraph:
@@ -81,7 +89,7 @@ class ModelGraph:
         self._meanings.cover(len(self._tensors))
         return self._meanings
 
-    def marks_in(self, step: Rows) -> NDArray[np.uint16]:
+    def marks_in(self, step: Rows) -> Marks:
         """The marks of a whole step's rows, at whatever it costs to have them right for this very step."""
         return self.meanings().marks.take(step["tensor"])
 

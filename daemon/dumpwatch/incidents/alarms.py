@@ -110,7 +110,7 @@ def _incident(
     kind: str, severity: Severity, summary: str, step: Step, graph: Graph, place: int, call: list[int]
 ) -> Incident:
     catalog, tensor_id = graph.calls.catalog, int(step.rows["tensor"][place])
-    tensor = catalog.tensors[tensor_id]
+    tensor, code = catalog.tensors[tensor_id], graph.code(tensor_id, step.folder)
     return Incident(
         kind=kind,
         severity=severity,
@@ -123,7 +123,8 @@ def _incident(
         sequence=int(step.rows["sequence"][place]),
         node=tensor.node,
         op_type=tensor.op_type,
-        source=graph.source(tensor_id, step.folder),
+        source=code.source,
+        user_source=code.user_source,
         summary=summary,
         evidence=tuple(table.observe(catalog, step, row) for row in call[:MAX_EVIDENCE]),
     )

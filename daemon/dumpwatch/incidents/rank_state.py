@@ -130,7 +130,8 @@ class RankState:
         origin, incident = episode.origin, episode.incident
         recent = 0 < memory.steps - episode.first_step <= _SOURCE_STEPS
         if recent and incident.is_alert and not incident.source and origin and origin.tensor >= 0:
-            return episode.revised(source=self._graph.source(origin.tensor, step.folder))
+            code = self._graph.code(origin.tensor, step.folder)
+            return episode.revised(source=code.source, user_source=code.user_source)
         return episode
 
 

@@ -18,7 +18,16 @@ MAX_PATTERNS = 100_000
 MAX_PATTERN_LENGTH = 4096
 MAX_NAME_LENGTH = 200
 
-CLASSES = ("weight", "gradient", "activation", "loss", "batch", "optimizer_state")
+CLASSES = (
+    "weight",
+    "gradient",
+    "activation",
+    "loss",
+    "batch",
+    "optimizer_state",
+    "running_statistics",
+    "gradient_norm",
+)
 """The names of the graph's roles."""
 
 

@@ -175,6 +175,7 @@ class Frame:
         """A warning that names the tensor of a row, dated from this step unless `details` say otherwise."""
         step, tensor = self.step, self.tensor(place)
         details = {"iteration": step.iteration, "sequence": int(self.rows["sequence"][place]), "hits": 1} | details
+        code = self.graph.code(int(self.rows["tensor"][place]))
         incident = Incident(
             kind=kind,
             severity="warning",
@@ -183,7 +184,8 @@ class Frame:
             graph=tensor.graph,
             node=tensor.node,
             op_type=tensor.op_type,
-            source=self.graph.source(int(self.rows["tensor"][place])),
+            source=code.source,
+            user_source=code.user_source,
             summary=summary,
             execution=step.execution,
             last_iteration=step.iteration,

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from dumpwatch.findings import Episodes, Finding
+from dumpwatch.graph.code_lines import CodeLines
 from dumpwatch.incidents.detectors.detector import Detector, Limits, State
 from dumpwatch.incidents.detectors.frame import NO_IDS, Floats, Frame, Ids, Mask
 from dumpwatch.incidents.detectors.memory import Array, realign
@@ -212,11 +213,11 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, ReplicaDriftState]):
         summary = f"{name} was the same across ranks, and differs from iteration {moment[1]} on"
         summary += f"; {len(tensors)} weights parted in all." if len(tensors) > 1 else "."
         evidence: tuple[Observation, ...] = ()
-        source = None
+        code = CodeLines()
         if frame:
             which = frame.parts.weights.searchsorted(tensors[0])
             evidence = frame.observe(int(frame.values[which]), int(frame.gradients[which]))
-            source = frame.graph.source(int(tensors[0]))
+            code = frame.graph.code(int(tensors[0]))
         incident = Incident(
             kind="replica_drift",
             severity="warning",
@@ -224,7 +225,8 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, ReplicaDriftState]):
             graph=tensor.graph,
             node=tensor.node,
             op_type=tensor.op_type,
-            source=source,
+            source=code.source,
+            user_source=code.user_source,
             summary=summary,
             reason="Its gradient may be left out of the all-reduce, or the ranks update it differently.",
             execution=moment[0],

@@ -75,7 +75,8 @@ def explain(trace: Trace, root: Root, step: Step, end: int | None, previous: int
     reason = _reason(root, values, tensor.op_type, backward, inputs)
 
     story = [f"In iteration {step.iteration}, {_described(trace, root.row, values)}."]
-    if frame := graph.frame(tensor_id, step.folder):
+    code = graph.code(tensor_id, step.folder)
+    if frame := code.innermost:
         module = graph.enclosing(tensor_id, step.folder)
         where = f"{frame.path}:{frame.line}" + (f", inside {module}" if module else "")
         story.append(f"{'Its forward call is' if backward else 'It is called'} at {where}: {frame.code[:200]}")
@@ -95,7 +96,8 @@ def explain(trace: Trace, root: Root, step: Step, end: int | None, previous: int
         node=tensor.node,
         op_type=tensor.op_type,
         cause=_CAUSES.get(root.source, "computed"),
-        source=frame.place if frame else None,
+        source=code.source,
+        user_source=code.user_source,
         summary="",
         reason=reason.advice or None,
         story=tuple(story),

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.graph import Graph
 from dumpwatch.model import Tensor
+from dumpwatch.roles import Marks
 from dumpwatch.table import NON_FINITE, Rows
 
 Provenance = Literal["computed", "batch", "weights", "unknown", "received", "constant", "buffer"]
@@ -57,7 +58,7 @@ class Trace:
     many times faster.
     """
 
-    def __init__(self, rows: Rows, marks: NDArray[np.uint16], graph: Graph, intact: bool) -> None:
+    def __init__(self, rows: Rows, marks: Marks, graph: Graph, intact: bool) -> None:
         self.rows, self.marks, self.graph = rows, marks, graph
         self.intact = intact
         """Whether the weights were finite just before this step."""

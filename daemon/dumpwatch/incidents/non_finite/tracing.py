@@ -25,6 +25,7 @@ from dumpwatch.roles import (
     TRAINED,
     UNDUMPED,
     WRITTEN,
+    Marks,
 )
 from dumpwatch.table import LENGTH_UNKNOWN, NAN, NEG_INF, NON_FINITE, Rows, pick
 
@@ -32,7 +33,7 @@ MAX_LOOK_BACK = 20_000
 """Rows within which to search for the operator before an input."""
 
 
-def harmful(rows: Rows, marks: NDArray[np.uint16], graph: Graph) -> NDArray[np.intp]:
+def harmful(rows: Rows, marks: Marks, graph: Graph) -> NDArray[np.intp]:
     """The rows that are a non-finite loss, applied gradient or weight."""
     flags = rows["flags"] & NON_FINITE
     # A buffer may store a mask or a bound. Without a graph only its zeros, or a softmax, tell it from a weight.

@@ -3,11 +3,10 @@
 from collections import OrderedDict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph
-from dumpwatch.roles import Frame
+from dumpwatch.roles import Frame, Marks
 from dumpwatch.sources.msprobe import names, stacks
 from dumpwatch.sources.msprobe.inference import Inference, infer
 from dumpwatch.table import Rows, join
@@ -114,7 +113,7 @@ class InferredGraph(ModelGraph):
                 self._adopt(self._inferences.of(rows))
         return super().meanings()
 
-    def marks_in(self, step: Rows) -> NDArray[np.uint16]:
+    def marks_in(self, step: Rows) -> Marks:
         return self._inferences.of(step).marks
 
     def landmarks(self) -> Landmarks:

@@ -22,6 +22,7 @@ from dumpwatch.roles import (
     LEFTOVER,
     TRAINED,
     UPDATE,
+    Marks,
     Role,
     Weight,
 )
@@ -37,7 +38,7 @@ class Inference:
 
     ids: NDArray[np.int32]
     roles: NDArray[np.uint8]
-    marks: NDArray[np.uint16]
+    marks: Marks
     landmarks: Landmarks
     legible: bool
     """Its values were known, and few were NaN."""
@@ -79,7 +80,7 @@ class _Step:
         self.roles = np.zeros(len(ids), np.uint8)
         self.roles[forward & self._output & self._real] = Role.ACTIVATION
         self.roles[derivative] = Role.GRADIENT
-        self.marks = np.where(forward, FROM_GRAPH, FROM_GRAPH | BACKWARD).astype(np.uint16)
+        self.marks = np.where(forward, FROM_GRAPH, FROM_GRAPH | BACKWARD).astype(np.uint32)
         self.marks[derivative] |= DERIVATIVE
 
         values = signatures(rows)
@@ -255,7 +256,7 @@ class _Step:
             self.marks[loss] |= IS_LOSS
         if scale is not None:
             self.marks[scale] |= IS_SCALE
-            self.roles[scale], self.marks[scale] = Role.UNKNOWN, self.marks[scale] & ~np.uint16(HOLDS_BATCH)
+            self.roles[scale], self.marks[scale] = Role.UNKNOWN, self.marks[scale] & ~np.uint32(HOLDS_BATCH)
         return (None if loss is None else int(self.ids[loss])), (None if scale is None else int(self.ids[scale]))
 
     def _start_of_backward(
