@@ -1,8 +1,12 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
 from dumpwatch import probe
+from tests.support.faults import isolated
+from tests.support.kit import ROOT
 from tests.support.pipelines import Run, chain, probed
 
 
@@ -172,6 +176,36 @@ def test_a_living_process_without_a_heartbeat_is_not_called_killed(run):
     assert run.paged == []
     play(run, 10)
     assert "frozen" in run.paged[0].summary
+
+
+def test_a_process_that_proc_hides_is_not_called_killed(tmp_path):
+    """As another user's is under systemd's `ProtectProc=invisible`."""
+    script = f"""if True:
+        import pathlib
+        from tests.pipeline.test_pace import Run, play, trained
+        run = Run(pathlib.Path({str(tmp_path)!r}))
+        trained(run, pid={os.getpid()}, process_start={probe.process_start(os.getpid())!r})
+        play(run, 35)
+        print(run.paged[0].summary)"""
+    hidden = isolated(f"mount -t tmpfs none /proc/{os.getpid()}")
+    assert "its process lives" in subprocess.check_output([*hidden, sys.executable, "-c", script], cwd=ROOT, text=True)
+
+
+def test_a_process_that_was_never_in_sight_is_not_called_killed_at_once(run):
+    """In a container with the host's name, its id is that of no process of ours."""
+    trained(run, pid=2**22 + 1, process_start="7")
+    play(run, 55)
+    assert run.paged == []
+    play(run, 10)
+    assert "or is frozen" in run.paged[0].summary
+
+
+def test_a_process_that_was_in_sight_and_died_is_called_killed(run):
+    with subprocess.Popen(["sleep", "60"]) as job:
+        trained(run, pid=job.pid, process_start=probe.process_start(job.pid))
+        job.kill()
+    play(run, 7)
+    assert "was killed or has crashed" in run.paged[0].summary
 
 
 def test_a_heartbeat_from_another_host_is_given_time_for_the_file_systems_cache(run):

@@ -38,11 +38,13 @@ def test_tls_client_certificates_and_passwords_guard_every_path(dump, tmp_path):
       cert_file: server.pem
       key_file: server.pem
       client_ca_file: ca.pem
-      client_auth_type: RequireAndVerifyClientCert\n"""
+      client_auth_type: RequireAndVerifyClientCert
+      min_version: TLS13\nhttp_server_config: {http2: false, headers: {X-Frame-Options: sameorigin}}\n"""
     file.write_text(tls + users(b"first"))
 
-    def client(issuer):
+    def client(issuer, version=ssl.TLSVersion.TLSv1_3):
         context = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+        context.maximum_version = version
         if issuer:
             issuer.issue_cert("client").configure_cert(context)
         return httpx.Client(verify=context, trust_env=False, timeout=30)
@@ -51,8 +53,9 @@ def test_tls_client_certificates_and_passwords_guard_every_path(dump, tmp_path):
         for path in PATHS:
             attempts = (None, ("ann", "wrong"), ("bob", "first"), ("ann", "x" * 200), ("ann", "first"))
             assert [daemon.get(path, auth=auth).status_code for auth in attempts] == [401, 401, 401, 401, 200]
-        for issuer in (None, trustme.CA()):
-            with client(issuer) as stranger, pytest.raises(httpx.TransportError):
+        assert daemon.get("/").headers["X-Frame-Options"] == "sameorigin"
+        for who in ([None], [trustme.CA()], [authority, ssl.TLSVersion.TLSv1_2]):
+            with client(*who) as stranger, pytest.raises(httpx.TransportError):
                 stranger.get(daemon.url, auth=("ann", "first"))
 
         file.write_text(users(b"second"))
@@ -73,7 +76,10 @@ def test_tls_client_certificates_and_passwords_guard_every_path(dump, tmp_path):
         ("basic_auth_users: {ann: 'secret", "not valid YAML"),
         ("tls_server_config: {cert_file: a, key_file: b}", "cannot use cert_file and key_file"),
         ("tls_server_config: {cert_file: a, key_file: b, client_ca_file: c}", "go together"),
-        ("tls_server_config: {cert_file: a, key_file: b, min_version: TLS13}", "min_version: unknown key"),
+        ("tls_server_config: {cert_file: a, key_file: b, min_version: TLS10}", "min_version: unknown value"),
+        ("tls_server_config: {cert_file: a, key: secret}", "key: Prometheus's exporters have this key.*give key_file"),
+        ("rate_limit: {burst: 1}", "rate_limit: Prometheus's exporters have this key"),
+        ('http_server_config: {headers: {X-Frame-Options: "a\\nb: c"}}', "http_server_config.headers"),
     ],
 )
 def test_a_bad_web_configuration_is_refused_without_showing_secrets(tmp_path, text, message):

@@ -13,19 +13,11 @@ import time
 
 import pytest
 
-from tests.support.faults import Job, agrees_with_check, kill_at_random
+from tests.support.faults import Job, agrees_with_check, isolated, kill_at_random
 from tests.support.kit import Daemon, Dump, until
 
 # Root reads and writes whatever the modes say, unless it gives that up.
 AS_OWNER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
-
-
-def isolated(script):
-    """A command prefix that first runs `script` as root of namespaces of its own."""
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
-    if not shutil.which("unshare") or subprocess.call([*prefix, "true"]):
-        pytest.skip("this kernel gives no user namespaces")
-    return [*prefix, f'{script}; exec "$@"', "sh"]
 
 
 def test_kill_9_neither_skips_nor_recounts(dump, tmp_path):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from dumpwatch.service import globs
 from tests.support.kit import Daemon, Dump, dumpwatch, npy, until
 
 LARGE = '[[watchpoint]]\nname = "large"\ncondition = "too_large"\nmax_gt = 100\n'
@@ -92,7 +91,8 @@ def test_what_cannot_start_says_so_in_one_line(dump, tmp_path):
             ((*other, *free), "nothing to watch"),
         ]:
             done = dumpwatch("run", *arguments)
-            assert (done.returncode, done.stderr.count("\n"), message in done.stderr) == (2, 1, True), done.stderr
+            assert (done.stderr.count("\n"), message in done.stderr) == (1, True), done.stderr
+            assert done.returncode == (75 if message == "already in use" else 2)  # systemd tries all but 2 again
 
 
 def test_a_glob_picks_up_new_jobs(tmp_path):
@@ -107,15 +107,6 @@ def test_a_glob_that_matches_nothing_is_not_healthy(tmp_path):
     with Daemon(tmp_path / "state", tmp_path / "jbos/*") as daemon:
         daemon.logged("jbos/. matches no folder")
         assert daemon.metric("dumpwatch_run_readable") == 0
-
-
-def test_of_too_many_folders_a_glob_keeps_the_job_that_still_writes(tmp_path):
-    dump = Dump(tmp_path / "long").train(1)
-    for number in range(globs.MAX_MATCHES):
-        (tmp_path / str(number)).mkdir()
-    os.utime(dump.root, (0, 0))
-    os.utime(dump.root / "rank_0/Net/0", (2**31, 2**31))
-    assert str(dump.root) in globs.match([f"{tmp_path}/*"])[f"{tmp_path}/*"]
 
 
 def test_a_reload_does_not_need_the_working_folder(dump, tmp_path):

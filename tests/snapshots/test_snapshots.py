@@ -142,6 +142,24 @@ def test_the_file_overrides_the_environment(dump, tmp_path, text, variables, tri
     assert daemon.log.count("RDR is disabled") == (not triggers)
 
 
+def test_a_waiting_snapshot_survives_the_removal_of_its_folder(tmp_path):
+    first, second = (Dump(tmp_path / "jobs" / name).train(2) for name in "ab")
+    (tmp_path / "c.toml").write_text("rdr.min_interval_seconds = 3600")
+    with Daemon(tmp_path / "state", tmp_path / "jobs/*", "--config", tmp_path / "c.toml") as daemon:
+        first.step(2, bad=True)
+        first.step(3, bad=True)
+        written(daemon, "incident")
+        second.step(2, bad=True)
+        until(lambda: daemon.run("b")["verdict"] == "critical")
+        shutil.rmtree(second.root)
+        daemon.logged("b: no longer watched")
+        (tmp_path / "c.toml").write_text("rdr.min_interval_seconds = 0")
+        daemon.process.send_signal(signal.SIGHUP)
+        snapshot = written(daemon, "incident", 2)[1]
+    assert [(each["run"], each["node"]) for each in record(snapshot, "INCIDENTS.incidents")] == [("b", "Exp-op2")]
+    assert set(record(snapshot, "STATISTICS.rows")["iteration"]) == {0, 1, 2}
+
+
 def test_the_daemons_own_crash_leaves_a_snapshot(dump, tmp_path):
     code = """if True:
         import pathlib, sys

@@ -1,11 +1,23 @@
 """A job that keeps writing while the daemon is abused. `benchmarks/endurance.py` runs the same, for longer."""
 
 import random
+import shutil
 import signal
+import subprocess
 import threading
 import time
 
+import pytest
+
 from tests.support.kit import Daemon, check, until
+
+
+def isolated(script):
+    """A command prefix that first runs `script` as root of namespaces of its own."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    if not shutil.which("unshare") or subprocess.call([*prefix, "true"]):
+        pytest.skip("this kernel gives no user namespaces")
+    return [*prefix, f'{script}; exec "$@"', "sh"]
 
 
 class Job(threading.Thread):

@@ -2,12 +2,17 @@
 
 import gc
 import importlib
+import logging
+import os
+import signal
+import sys
+import traceback
 from typing import Any
 
 import click
 
 from dumpwatch import __version__
-from dumpwatch.errors import DumpwatchError, plain, printable
+from dumpwatch.errors import DumpwatchError, PlainFormatter, internal, plain, plain_lines, printable
 
 COMMANDS = (
     "run",
@@ -23,6 +28,8 @@ COMMANDS = (
     "probe",
 )
 """Each is the `command` of the module of the same name in this package."""
+UNCHECKED = 3
+"""The exit status after an internal error. Python's own is 1, which here means a fault in the run."""
 
 
 class Commands(click.Group):
@@ -40,7 +47,21 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except DumpwatchError as error:
             click.echo(f"dumpwatch: {plain(printable(str(error)))}", err=True)
-            ctx.exit(2)
+            ctx.exit(error.exit_status)
+        except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError):
+            raise
+        except click.ClickException as error:  # it may quote a file name that the shell filled in
+            error.message = plain(error.message)  # type: ignore[misc]
+            raise
+        except (KeyboardInterrupt, click.Abort):  # click would exit with 1 here and on a closed pipe
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends
+            ctx.exit(128 + signal.SIGPIPE)
+        except Exception as error:
+            click.echo(plain_lines(traceback.format_exc()), err=True, nl=False)
+            click.echo(f"dumpwatch: stopped by {internal(error)}; please report this", err=True)
+            ctx.exit(UNCHECKED)
 
 
 @click.group("dumpwatch", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -49,3 +70,5 @@ def main() -> None:
     """Watch tensor dumps and name the operator where a fault began."""
     # Readers make many small objects at once and no cycles, so the default of 700 only wastes time.
     gc.set_threshold(50_000)
+    assert logging.lastResort
+    logging.lastResort.setFormatter(PlainFormatter())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING
 import click
 
 from dumpwatch.cli.output import config_option, json_option, plain, print_json
+from dumpwatch.errors import DumpwatchError, internal, printable
 
 if TYPE_CHECKING:
-    from dumpwatch.model import RunStatus
+    from dumpwatch.model import Hit, RunStatus
 
 
 @click.command("check")
@@ -28,7 +30,7 @@ def command(
     """Check a finished dump once.
 
     Exits with 0 if it is healthy, 1 if there is a warning or critical incident, 2 for bad usage or configuration,
-    and 3 if something went unchecked.
+    and 3 if something went unchecked or dumpwatch itself failed.
     """
     from msgspec.structs import replace
 
@@ -47,15 +49,18 @@ def command(
                 checking = finished.check(dump_dir, settings, progress=progress, measure=measure, batch_seconds=10)
             else:
                 checking = finished.check(dump_dir, settings, progress=progress)
-            report = stack.enter_context(checking)
+            try:
+                report = stack.enter_context(checking)
+            except Exception as error:
+                if as_json and not isinstance(error, DumpwatchError):
+                    _print_failure(dump_dir, error)
+                raise
         status = report.status
         for line in filter(None, (report.note, status.problem)):
             click.echo(f"dumpwatch: {plain(line)}", err=True)
         code = 1 if report.faulty else 3 if report.incomplete else 0
         if as_json:
-            fields = ("name", "path", "checked", "unreadable", "watchpoints", "incidents", "missing_ranks")
-            fields_ = {name: getattr(status, name) for name in (*fields, "last_good_iteration", "problem")}
-            print_json({"version": 1, **fields_, "unreadable_count": status.unreadable_now, "hits": report.hits})
+            _print_json(status, report.hits)
         elif status.checked.tensors or not status.problem:
             click.echo("\n".join(text.of_check(report)))
         if html:
@@ -63,6 +68,20 @@ def command(
 
             export.write(report.view, html)
     sys.exit(code)
+
+
+def _print_json(status: RunStatus, hits: list[Hit]) -> None:
+    names = ("name", "path", "checked", "unreadable", "watchpoints", "incidents", "missing_ranks")
+    fields = {name: getattr(status, name) for name in (*names, "last_good_iteration", "problem")}
+    print_json({"version": 1, **fields, "unreadable_count": status.unreadable_now, "hits": hits})
+
+
+def _print_failure(folder: str, error: Exception) -> None:
+    """A script that reads the JSON learns that the run is unchecked, and why."""
+    from dumpwatch.model import RunStatus
+
+    path, problem = printable(os.path.abspath(folder)), f"checking has stopped at {internal(error)}"
+    _print_json(RunStatus(name=os.path.basename(path), path=path, problem=problem), [])
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dumpwatch.cli.run import daemon_options, hold_signals
-from dumpwatch.errors import DumpwatchError
+from dumpwatch.errors import DumpwatchError, plain
 
 if TYPE_CHECKING:
     from dumpwatch.demo import Job
@@ -75,7 +75,7 @@ async def _show(daemon: Daemon, job: Job, root: Path, end: float) -> str | None:
 
     from dumpwatch.cli import report
 
-    click.echo(f"\nTraining a small network whose learning-rate schedule has a slip. It dumps into {root}")
+    click.echo(f"\nTraining a small network whose learning-rate schedule has a slip. It dumps into {plain(str(root))}")
     click.echo(f"Watch it at {click.style(daemon.url, bold=True)}\n")
     ready_at = time.monotonic()
     while True:

@@ -3,6 +3,7 @@
 import click
 
 from dumpwatch.errors import plain as plain
+from dumpwatch.errors import plain_json
 
 DEFAULT_ADDRESS = "127.0.0.1:19470"
 
@@ -13,4 +14,4 @@ config_option = click.option("--config", "config_file", type=click.Path(readable
 def print_json(value: object) -> None:
     import msgspec
 
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    click.echo(plain_json(msgspec.json.format(msgspec.json.encode(value))))

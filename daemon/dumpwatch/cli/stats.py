@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from dumpwatch.cli.output import json_option
-from dumpwatch.errors import plain, printable
+from dumpwatch.errors import plain, plain_json, printable
 
 if TYPE_CHECKING:
     from dumpwatch.model import Statistics, Tensor
@@ -113,7 +113,7 @@ def _print_json(batches: Iterator[list[_Entry]]) -> None:
             {"path": path, "node": tensor.node, "io": tensor.io, "slot": tensor.slot, **msgspec.structs.asdict(values)}
             for _, path, tensor, values in batch
         )
-        click.echo(separator + b",\n".join(map(msgspec.json.encode, objects)), nl=False)
+        click.echo(separator + plain_json(b",\n".join(map(msgspec.json.encode, objects))), nl=False)
         separator = b",\n"
     click.echo(b"[]" if separator == b"[\n" else b"\n]")
 

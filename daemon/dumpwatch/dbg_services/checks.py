@@ -121,7 +121,7 @@ class Check:
 
         if unmatched := [point.id for point in active if point not in covers]:
             _log.warning(
-                "watchpoints %s match no tensor in iteration %d of net %r in %s; check the net's and the nodes' names, "
+                "watchpoints %s match no tensor in iteration %d of net %r in %r; check the net's and the nodes' names, "
                 "rank_id, root_graph_id and is_output",
                 unmatched,
                 -1 if self._iteration == INITIAL else self._iteration,

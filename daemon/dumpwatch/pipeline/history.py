@@ -1,6 +1,7 @@
 """One rank's samples: a bounded ring of counts and rates, and the present state."""
 
 import math
+import os
 import socket
 from array import array
 from collections import deque
@@ -48,6 +49,7 @@ class History:
         self._interval = 0.0
         self._jumped: tuple[Counters, float] | None = None
         self._status: RankPipeline | None = None
+        self._was_absent = self._is_hidden = False
 
     def add(self, new: Counters, now: float) -> None:
         """Take in a file that changed at `now`. Raises UnreadableError, and then keeps what it had."""
@@ -57,6 +59,7 @@ class History:
         if self.window and new == self.window[-1]:
             return
         earlier = self._earlier(new, now)
+        self._look_for_process(new.heartbeat, same_start=earlier is not None)
         before = {(op.op_id, op.op_type): op.rows for op in earlier.ops} if earlier else {}
         seconds = new.time - earlier.time if earlier else 0.0
         rates = array("d", [math.nan]) * len(new.ops)
@@ -96,6 +99,11 @@ class History:
         raise UnreadableError(
             f"its clock jumped: `time` moved by {new.time - last.time:+.6g} s while rows were counted"
         )
+
+    def _look_for_process(self, beat: counters.Heartbeat | None, same_start: bool) -> None:
+        """One that beats again after it seemed gone is hidden from us, as in a container with our host's name."""
+        self._is_hidden = same_start and self._was_absent
+        self._was_absent = bool(beat and beat.process_start and _life(beat) == "gone")
 
     def _choose_root(self, new: Counters, rates: "array[float]", same_shape: bool) -> None:
         """Follow the pipeline that is being read. Of several, the one made last is nearest to the loop."""
@@ -172,7 +180,8 @@ class History:
             return status
         job, beat = status.job, self.window[-1].heartbeat
         if job and beat and job.life not in ("finished", "failed", "gone") and quiet > MISSED_HEARTBEAT_SECONDS:
-            status = self._status = replace(status, job=replace(job, life=_life(beat)))
+            life = "out_of_reach" if self._is_hidden else _life(beat)
+            status = self._status = replace(status, job=replace(job, life=life))
         live = status.live and quiet <= max(LIVE_SECONDS, 3 * self._interval)
         return replace(status, quiet_seconds=quiet, live=live)
 
@@ -205,4 +214,17 @@ def _life(beat: counters.Heartbeat) -> Life:
     """Why a heartbeat has ended. Native code that keeps the interpreter's lock stops it in a healthy process."""
     if beat.host != socket.gethostname():
         return "out_of_reach"
-    return "frozen" if beat.process_start and probe.process_start(beat.pid) == beat.process_start else "gone"
+    if start := probe.process_start(beat.pid):
+        return "frozen" if start == beat.process_start else "gone"
+    return "frozen" if _is_another_users(beat.pid) else "gone"
+
+
+def _is_another_users(pid: int) -> bool:
+    """Whether it lives although `/proc` hides it, as with systemd's `ProtectProc=` or the mount option `hidepid`."""
+    if not 0 < pid < 2**31 or os.path.exists(f"/proc/{pid}/stat"):
+        return False
+    try:
+        os.kill(pid, 0)  # sends nothing
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

@@ -112,6 +112,8 @@ def _ended(track: Track, job: Job, quiet: float) -> Stop | None:
         return Stop(track, news, 4, f"ended unfinished, with {job.error}.")
     if quiet < (KILLED_SECONDS if job.life == "gone" else OUT_OF_REACH_SECONDS):
         return None
+    if job.life == "out_of_reach":
+        return Stop(track, news, 5, "was killed, has crashed or is frozen: its heartbeat ended unfinished.")
     return Stop(track, news, 5, "was killed or has crashed: its heartbeat ended unfinished.")
 
 

@@ -61,7 +61,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """What the probe's heartbeat says of the training process."""
 
     life: Life
-    """Once the heartbeat has ended unfinished, the process is `frozen`, `gone`, or on a host `out_of_reach`."""
+    """Once the heartbeat has ended unfinished, the process is `frozen`, `gone`, or `out_of_reach` of our sight."""
     started: float
     consumer: ConsumerState | None = None
     start_seconds: float = 0.0

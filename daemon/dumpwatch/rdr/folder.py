@@ -19,7 +19,7 @@ import msgspec
 from msgspec import Struct
 
 from dumpwatch import __version__
-from dumpwatch.errors import DumpwatchError, printable
+from dumpwatch.errors import DumpwatchError, plain, printable
 from dumpwatch.rdr.recorders import Recorder
 
 log = logging.getLogger(__name__)
@@ -185,7 +185,7 @@ class _Writer:
             words = (recorder.run, recorder.module, recorder.name, f"{type(error).__name__}: {error}")
             run, module, name, why = (word.encode(errors="backslashreplace").decode() for word in words)
             self.failed.append(Failure(run, recorder.rank, module, name, why))
-            log.warning("the record %s.%s is missing from the snapshot: %s", module, name, why)
+            log.warning("the record %s.%s is missing from the snapshot: %s", *map(plain, (module, name, why)))
         else:
             self.files[name] = (self._root / name).stat().st_size
 

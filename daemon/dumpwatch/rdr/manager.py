@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from dumpwatch.errors import ConfigError, printable
+from dumpwatch.errors import ConfigError, plain, printable
 from dumpwatch.rdr import folder
 from dumpwatch.rdr.recorders import Recorder
 
@@ -81,6 +81,7 @@ class RecorderManager:
         if not self._enabled:
             return None
         if not recorders:
-            log.warning("there is no recorder to export, so nothing is written to %s", printable(str(self.path)))
+            path = plain(printable(str(self.path)))
+            log.warning("there is no recorder to export, so nothing is written to %s", path)
             return None
         return folder.write(self.path, recorders, trigger, incidents, left_out)

@@ -11,6 +11,7 @@ import anyio.to_thread
 import msgspec
 
 from dumpwatch.config import Action
+from dumpwatch.errors import plain_json
 from dumpwatch.model import Incident
 from dumpwatch.store import Database, StateLostError
 
@@ -36,7 +37,7 @@ class Actions:
             return
         self.attempts += 1
         log.warning("%s: incident %d: running %s", incident.run, incident.id, action.command[0])
-        if failure := await _run(action, msgspec.json.encode(incident) + b"\n"):
+        if failure := await _run(action, plain_json(msgspec.json.encode(incident)) + b"\n"):
             self.errors += 1
             log.error("%s: incident %d: the action %s %s", incident.run, incident.id, action.command[0], failure)
 

@@ -20,7 +20,7 @@ from dumpwatch.config import Config, Run
 from dumpwatch.errors import ConfigError, plain, printable
 from dumpwatch.model import Incident
 from dumpwatch.runs import Overview
-from dumpwatch.service import globs, systemd
+from dumpwatch.service import globs, sandbox, systemd
 from dumpwatch.service.actions import Actions
 from dumpwatch.service.exposure import Exposure
 from dumpwatch.service.listener import Listener, bind
@@ -179,12 +179,17 @@ class Daemon:
         with anyio.move_on_after(1):
             while not all(watch.started for watch in self._watches.values()):  # noqa: ASYNC110
                 await anyio.sleep(0.01)
+        self._tell_of_sandbox()
         self.ready.set()
         systemd.notify("READY=1")
         log.info("dumpwatch %s is ready at %s, with its state in %s", __version__, self.url, self._options.state)
         if companion:
             await companion(self)
             self._tasks.cancel_scope.cancel()
+
+    def _tell_of_sandbox(self) -> None:
+        """On a thread of its own, since it looks at folders whose file server may be dead."""
+        threading.Thread(target=sandbox.announce, args=[self._config, self._options.state], daemon=True).start()
 
     async def _keep_alive(self) -> None:
         watchdog = systemd.watchdog_seconds()
@@ -211,14 +216,18 @@ class Daemon:
                 self._config, self._reload_problem = settings, None
                 listener.reconfigure(exposure)
                 self._align()
+                self._tell_of_sandbox()
                 log.info("reloaded the configuration")
             systemd.notify("READY=1")
 
     async def _follow_globs(self) -> None:
-        limiter = anyio.CapacityLimiter(1)
+        limiter, matcher = anyio.CapacityLimiter(1), globs.Matcher()
         while True:
             if patterns := [run.path for run in self._config.runs if run.is_glob]:
-                matches = await anyio.to_thread.run_sync(globs.match, patterns, abandon_on_cancel=True, limiter=limiter)
+                watched = {watch.run.path: watch.view().status for watch in self._watches.values()}
+                matches = await anyio.to_thread.run_sync(
+                    matcher.match, patterns, watched, abandon_on_cancel=True, limiter=limiter
+                )
                 if matches != self._matches:
                     globs.announce(self._matches, matches)
                     self._matches = matches
@@ -230,6 +239,7 @@ class Daemon:
         wanted = {(run.name, run.path): run for run in globs.resolve(self._config.runs, self._matches)}
         for key in self._watches.keys() - wanted.keys():
             log.info("%s: no longer watched", key[0])
+            self.recorder.see_off(self._watches[key].view())
             self._watches[key].scope.cancel()
         self._watches = {key: self._watch(key, run) for key, run in wanted.items()}
 

@@ -6,16 +6,17 @@ import ipaddress
 import os
 import ssl
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 import anyio
 import anyio.to_thread
 import bcrypt
 import yaml
-from starlette.datastructures import Headers
+from msgspec import Meta
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dumpwatch.errors import ConfigError
 from dumpwatch.settings import Section, convert
@@ -28,6 +29,28 @@ _VERIFY = {
     "VerifyClientCertIfGiven": ssl.CERT_OPTIONAL,
     "RequireAndVerifyClientCert": ssl.CERT_REQUIRED,
 }
+_VERSIONS = {"TLS12": ssl.TLSVersion.TLSv1_2, "TLS13": ssl.TLSVersion.TLSv1_3}
+_UNSUPPORTED = {
+    "rate_limit": "remove it, or limit the rate in a proxy",
+    "tls_server_config.cert": "save the certificate as a file, and give cert_file",
+    "tls_server_config.key": "save the key as a file, and give key_file",
+    "tls_server_config.client_ca": "save the certificate as a file, and give client_ca_file",
+    "tls_server_config.client_allowed_sans": "give a client_ca_file that signs only the allowed clients",
+    "tls_server_config.max_version": "remove it",
+    "tls_server_config.cipher_suites": "remove it; with min_version TLS13 only modern suites are left",
+    "tls_server_config.prefer_server_cipher_suites": "remove it",
+    "tls_server_config.curve_preferences": "remove it",
+}
+"""Keys of exporter-toolkit, with what to do instead. To ignore one could leave the server more open than was meant."""
+
+_HeaderName = Literal[
+    "Content-Security-Policy",
+    "Strict-Transport-Security",
+    "X-Content-Type-Options",
+    "X-Frame-Options",
+    "X-XSS-Protection",
+]
+_HeaderValue = Annotated[str, Meta(pattern=r"\A[!-~]([ -~]*[!-~])?\Z")]
 
 
 class _Tls(Section, frozen=True, kw_only=True):
@@ -35,14 +58,22 @@ class _Tls(Section, frozen=True, kw_only=True):
     key_file: str
     client_ca_file: str | None = None
     client_auth_type: Literal["NoClientCert", "VerifyClientCertIfGiven", "RequireAndVerifyClientCert"] = "NoClientCert"
+    min_version: Literal["TLS12", "TLS13"] = "TLS12"
 
     def __post_init__(self) -> None:
         if bool(self.client_ca_file) != (self.client_auth_type != "NoClientCert"):
             raise ValueError("client_ca_file and client_auth_type go together; set both or neither")
 
 
+class _Http(Section, frozen=True, kw_only=True):
+    http2: bool = False
+    """It allows HTTP/2 and does not demand it, so either value is met by HTTP/1.1."""
+    headers: dict[_HeaderName, _HeaderValue] | None = None
+
+
 class _File(Section, frozen=True, kw_only=True):
     tls_server_config: _Tls | None = None
+    http_server_config: _Http | None = None
     basic_auth_users: dict[str, str] | None = None
 
 
@@ -52,6 +83,7 @@ class Exposure:
     def __init__(self, file: str | None) -> None:
         self.tls: ssl.SSLContext | None = None
         self.users: dict[bytes, bytes] = {}
+        self.headers: dict[_HeaderName, str] = {}
         self.admitted: set[bytes] = set()
         """Digests of credentials that passed, since bcrypt is slow on purpose."""
         if file:
@@ -69,7 +101,10 @@ class Exposure:
     def _read(self, file: Path) -> None:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError("larger than 1 MiB, so this is hardly a web configuration")
-        settings = convert(yaml.safe_load(file.read_bytes()) or {}, _File)
+        raw = yaml.safe_load(file.read_bytes()) or {}
+        _refuse_unsupported(raw)
+        settings = convert(raw, _File)
+        self.headers = (settings.http_server_config and settings.http_server_config.headers) or {}
         for user, hashed in (settings.basic_auth_users or {}).items():
             try:
                 bcrypt.checkpw(b"", hashed.encode())
@@ -81,6 +116,7 @@ class Exposure:
         if tls := settings.tls_server_config:
             self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             self.tls.verify_mode = _VERIFY[tls.client_auth_type]
+            self.tls.minimum_version = _VERSIONS[tls.min_version]
             keys = "cert_file and key_file"
             try:
                 self.tls.load_cert_chain(file.parent / tls.cert_file, file.parent / tls.key_file, password="")
@@ -91,6 +127,14 @@ class Exposure:
                 raise ConfigError(
                     f"tls_server_config: cannot use {keys}: {error.strerror}; give readable PEM files"
                 ) from error
+
+
+def _refuse_unsupported(raw: object) -> None:
+    for key, remedy in _UNSUPPORTED.items():
+        section, _, name = key.rpartition(".")
+        table = raw.get(section) if section and isinstance(raw, dict) else raw
+        if isinstance(table, dict) and name in table:
+            raise ConfigError(f"{key}: Prometheus's exporters have this key, but dumpwatch does not; {remedy}")
 
 
 class Guard:
@@ -110,7 +154,18 @@ class Guard:
             answer = PlainTextResponse("Ask for localhost, or let --web.listen-address name another address.\n", 403)
         elif self.exposure.users and not await self._admits(headers.get("authorization", "")):
             answer = PlainTextResponse("Unauthorized\n", 401, {"WWW-Authenticate": 'Basic realm="dumpwatch"'})
-        await answer(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                for name, value in self.exposure.headers.items():
+                    # A browser enforces every policy that it is sent, so the page's own stays in force.
+                    if name == "Content-Security-Policy":
+                        MutableHeaders(scope=message).append(name, value)
+                    else:
+                        MutableHeaders(scope=message)[name] = value
+            await send(message)
+
+        await answer(scope, receive, send_with_headers)
 
     async def _admits(self, header: str) -> bool:
         exposure = self.exposure

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import socket
 import ssl
@@ -12,13 +13,14 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from dumpwatch.errors import ConfigError
+from dumpwatch.errors import ConfigError, UnavailableError
 from dumpwatch.service.exposure import Exposure, Guard, is_loopback
 
 log = logging.getLogger(__name__)
 
 REQUEST_SECONDS = 30
 MAX_CONNECTIONS = 256
+_PASSING = (errno.EADDRINUSE, errno.EADDRNOTAVAIL)
 
 
 def bind(address: str) -> socket.socket:
@@ -30,7 +32,10 @@ def bind(address: str) -> socket.socket:
         listening = socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError) as error:
         why = str(getattr(error, "strerror", error)).partition(" (")[0]
-        raise ConfigError(f"cannot listen on {address}: {why}; choose another with --web.listen-address") from error
+        # Another program may give the port up, and at boot the address or its name may not be up yet.
+        passing = isinstance(error, socket.gaierror) or getattr(error, "errno", 0) in _PASSING
+        kind = UnavailableError if passing else ConfigError
+        raise kind(f"cannot listen on {address}: {why}; choose another with --web.listen-address") from error
     # Connections inherit this. Without it, each answer on a kept connection waits 40 ms for an acknowledgement.
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listening
@@ -80,9 +85,11 @@ class Listener:
 
     def check(self, exposure: Exposure) -> None:
         """Refuse a new web configuration that cannot take effect on a running server."""
-        modes = {each.tls and each.tls.verify_mode for each in (exposure, self._guard.exposure)}
+        modes = {
+            each.tls and (each.tls.verify_mode, each.tls.minimum_version) for each in (exposure, self._guard.exposure)
+        }
         if len(modes) > 1:
-            raise ConfigError("--web.config.file: switching TLS or client_auth_type needs a restart")
+            raise ConfigError("--web.config.file: switching TLS, client_auth_type or min_version needs a restart")
 
     def reconfigure(self, exposure: Exposure) -> None:
         self._guard.exposure = exposure

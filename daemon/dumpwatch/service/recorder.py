@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dumpwatch.config import Config
 from dumpwatch.model import Incident, RecorderStatus, RunStatus
-from dumpwatch.runs import Overview
+from dumpwatch.runs import Overview, RunView
 from dumpwatch.snapshots.writer import Order, Writer
 from dumpwatch.store import Database
 
@@ -39,9 +39,11 @@ class _Waiting(Struct):
 
 class FlightRecorder:
     def __init__(self, state: Path, config: Config, database: Database, overview: Callable[[], Overview]) -> None:
-        self._writer = Writer(state, config, database, overview)
+        self._writer = Writer(state, config, database, self._overview)
         self._config = config
-        self._overview = overview
+        self._watched = overview
+        self._departed: dict[str, RunView] = {}
+        """By name: the last view of runs that are watched no more, while a snapshot of theirs is owed."""
         self._signalled = False
         self._stale = True
         self._waiting: dict[tuple[str, int], _Waiting] = {}
@@ -71,6 +73,14 @@ class FlightRecorder:
             log.warning("no snapshot for the %s: the recorder is disabled by rdr.enable or MS_RDR_ENABLE", trigger)
         self._wake()
 
+    def see_off(self, view: RunView) -> None:
+        """A run is watched no more, as when its folder was removed. What is stored of it can still be recorded."""
+        if self._writer.settings.enabled:
+            for incident in view.status.incidents:
+                if incident.severity == "critical":
+                    self.request("incident", incident)
+            self._departed = self._owed(self._departed | {view.status.name: view})
+
     def reconfigure(self, config: Config) -> None:
         self._writer.configure(config)
         self._config, self._stale, self._retry_at = config, True, float("-inf")
@@ -91,6 +101,7 @@ class FlightRecorder:
                 self._stale = False
                 await call(self._writer.take_stock)
             elif not self._signalled and not self._waiting:
+                self._departed = {}
                 await self._woken.wait()
             else:
                 if any(each.is_new is None for each in self._waiting.copy().values()):
@@ -122,6 +133,18 @@ class FlightRecorder:
                 writer.write(Order("stop", tasks=self._tasks))
         finally:
             self._turn.release()
+
+    def _owed(self, views: dict[str, RunView]) -> dict[str, RunView]:
+        waiting = {run for run, _ in self._waiting.copy()}
+        return {name: view for name, view in views.items() if name in waiting}
+
+    def _overview(self) -> Overview:
+        """A folder that has come back speaks for itself, once its state is loaded."""
+        overview = self._watched()
+        loaded = {view.status.name for view in overview.runs if view.reader}
+        departed = {name: view for name, view in self._owed(self._departed).items() if name not in loaded}
+        watched = (view for view in overview.runs if view.status.name not in departed)
+        return replace(overview, runs=(*watched, *departed.values()))
 
     def _wake(self) -> None:
         if self._woken:

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 
-from dumpwatch.errors import plain
+from dumpwatch.errors import PlainFormatter
 
 
 def notify(*lines: str) -> None:
@@ -23,8 +23,8 @@ def watchdog_seconds() -> float | None:
     return int(microseconds) / 2e6 if ours and microseconds.isdecimal() and int(microseconds) else None
 
 
-class _Formatter(logging.Formatter):
-    """One line per message, whatever a node name holds. The journal adds the time and wants a priority."""
+class _Formatter(PlainFormatter):
+    """The journal adds the time and wants a priority."""
 
     def __init__(self, journal: bool) -> None:
         super().__init__("%(message)s" if journal else "%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
@@ -32,7 +32,7 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         priority = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4}.get(record.levelno, 6)
-        return (f"<{priority}>" if self._journal else "") + plain(super().formatMessage(record))
+        return (f"<{priority}>" if self._journal else "") + super().formatMessage(record)
 
 
 def set_up_logging() -> None:

@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,10 +18,11 @@ from dumpwatch.errors import printable
 from dumpwatch.model import DiskStatus, Incident, RunStatus
 from dumpwatch.pipeline import PipelineStatus, Sampler
 from dumpwatch.pruning.pruner import Pruner
-from dumpwatch.runs import RunView
-from dumpwatch.runs.live import LiveRun
+from dumpwatch.runs import RunReader, RunView
+from dumpwatch.runs.live import Activity, LiveRun
 from dumpwatch.service.announcer import Announcer
 from dumpwatch.service.events import Events
+from dumpwatch.service.setbacks import Setback
 from dumpwatch.store import Database, StateLostError
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,10 @@ QUIET_SECONDS = 1.0
 ACTIVE_SECONDS = 10.0
 """The same, if events are down."""
 HANG_SECONDS = 10.0
+PRUNING_PROOF_SECONDS = 60.0
+
+_Polled = tuple[float, frozenset[str], list[tuple[Incident, bool]]]
+"""How long the next poll may wait, the folders to watch, and critical incidents not yet reported."""
 
 
 class Watch:
@@ -63,7 +69,11 @@ class Watch:
             state / "pipeline" / (quote(run.name, safe="").replace("..", "%2E%2E")[:200].lstrip(".") or "run")
         )
         self._live: LiveRun | None = None
+        self._reader: RunReader | None = None
         self._pruner: Pruner | None = None
+        self._checking = Setback(run.name, "checking")
+        self._pruning = Setback(run.name, "measuring and pruning the dump")
+        self._sampling = Setback(run.name, "sampling the data pipeline")
         self._sampler: Sampler | None = None
         self._status = RunStatus(name=run.name, path=printable(run.path))
         self._events = Events(lambda: self._woken.set())
@@ -78,20 +88,21 @@ class Watch:
 
     @property
     def started(self) -> bool:
-        return self._live is not None or self._status.problem is not None or self._hung
+        return self._reader is not None or self.view().status.problem is not None
 
     def view(self) -> RunView:
-        live, sampler, status = self._live, self._sampler, self._status
+        pruner, sampler, status = self._pruner, self._sampler, self._status
+        problem = self._checking.problem or self._sampling.problem
         if self._hung:
             problem = f"reading {status.path} has hung for over {HANG_SECONDS:.0f} s; check its disk or file server"
-            status = replace(status, problem=problem, verdict=status.verdict.replace("healthy", "unchecked"))
+        disk = pruner.status if pruner else DiskStatus()
         return RunView(
-            status=status,
+            status=_unchecked(status, problem) if problem else status,
             root=self.run.path,
-            reader=live.reader if live else None,
+            reader=self._reader,
             pipeline=sampler.status if sampler else None,
             rings=sampler.rings if sampler else list,
-            disk=self._pruner.status if self._pruner else DiskStatus(),
+            disk=replace(disk, problem=self._pruning.problem or disk.problem),
             event_errors=self._events.errors,
         )
 
@@ -141,30 +152,37 @@ class Watch:
                 self._hung = True
                 log.error("%s: %s", self.run.name, self.view().status.problem)
 
-    def _poll(self) -> tuple[float, frozenset[str], list[tuple[Incident, bool]]]:
-        """Returns how long the next poll may wait, the folders to watch, and critical incidents not yet reported."""
+    def _poll(self) -> _Polled:
         self._polling_thread = time.pthread_getcpuclockid(threading.get_ident())
-        began = time.thread_time()
+        if waiting := self._checking.seconds_left:
+            return waiting, frozenset(), []
         with self._turn:
             try:
-                live, pruner = self._current()
-                sampled, self._sampled = self._sampled, None
-                if sampled:
-                    live.follow_pace(sampled)
-                more = live.poll()
-                activity = live.activity()
-                pruner.tend(activity, time.monotonic())
+                return self._check_a_batch()
             except (StateLostError, OSError, sqlite3.OperationalError, MemoryError) as error:
-                # Nothing of the failed poll was stored, so a new engine neither skips nor recounts.
-                self._live = None
-                problem = f"starting over after: {error}"
-                self._publish(replace(self._status, verdict="unchecked", problem=problem, awaited=False))
-                return 1.0, frozenset(), []
+                self._publish(_unchecked(self._status, f"starting over after: {error}"))
+            except Exception as error:
+                self._checking.note(error)
+        # Nothing of the failed poll was stored, so a new engine neither skips nor recounts.
+        self._live = None
+        return 1.0, frozenset(), []
+
+    def _check_a_batch(self) -> _Polled:
+        began = time.thread_time()
+        live = self._current()
+        sampled, self._sampled = self._sampled, None
+        if sampled:
+            live.follow_pace(sampled)
+        more = live.poll()
+        activity = live.activity()
+        pruning = self._prune(live, activity)
+        if not live.behind:  # the last step is judged only once it has settled
+            self._checking.worked(proof_seconds=2 * self.config.settle_seconds)
         self._publish(live.status)
         silence = time.monotonic() - max(activity.found_at.values(), default=-ACTIVE_SECONDS)
         folders = live.hot_folders() if silence >= QUIET_SECONDS and activity.reachable else None
         blind = (folders is None or not self._events.working) and (silence < ACTIVE_SECONDS or not activity.reachable)
-        if live.behind or pruner.busy:
+        if live.behind or pruning:
             pause = 0.0
         elif more or blind or live.expecting:
             pause = self._short_pause(more, activity.reachable, time.thread_time() - began)
@@ -185,33 +203,60 @@ class Watch:
         self._reported.update((each.id, fresh) for each, fresh in news)
         return news
 
-    def _current(self) -> tuple[LiveRun, Pruner]:
+    def _current(self) -> LiveRun:
         run, config, live = self.run, self.config, self._live
         before = live.activity() if live else None
-        if not (live and before and self._pruner) or before.run.own_ranks != run.own_ranks:
+        if not (live and before) or before.run.own_ranks != run.own_ranks:
             live = LiveRun(run, config, self._database)
-            self._pruner, self._live = Pruner(live.reader, live.activity()), live
-            self._announcer = Announcer(live.status.incidents)
+            self._live, self._pruner = live, None
+            if not self._reader:  # the stored incidents show even if no poll ever succeeds
+                self._status, self._announcer = live.status, Announcer(live.status.incidents)
+            self._reader = live.reader
             self._reported.clear()
         elif before.run != run or before.config is not config:
             live.reconfigure(run, config)
-        return live, self._pruner
+        return live
+
+    def _prune(self, live: LiveRun, activity: Activity) -> bool:
+        """True if there is more to do at once. Checking goes on whatever becomes of this."""
+        if self._pruning.seconds_left:
+            return False
+        try:
+            self._pruner = self._pruner or Pruner(live.reader, activity)
+            self._pruner.tend(activity, time.monotonic())
+        except (StateLostError, sqlite3.OperationalError):
+            raise
+        except Exception as error:
+            self._pruning.note(error)
+            self._pruner = None
+            return False
+        self._pruning.worked(proof_seconds=PRUNING_PROOF_SECONDS)
+        return self._pruner.busy
 
     def _publish(self, status: RunStatus) -> None:
         self._status = status
         self._announcer.tell(status)
 
     async def _sample(self) -> None:
-        limiter = anyio.CapacityLimiter(1)
-        sampling = None
+        on_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+        made_for = None
         while True:
-            run, settings = self.run, self.config.pipeline
-            if sampling != (settings, run.own_ranks) or self._sampler is None:
-                sampling = (settings, run.own_ranks)
-                self._sampler = await anyio.to_thread.run_sync(
-                    Sampler, run.path, self._output, *sampling, abandon_on_cancel=True, limiter=limiter
-                )
-            began = time.monotonic()
-            await anyio.to_thread.run_sync(self._sampler.sample, began, abandon_on_cancel=True, limiter=limiter)
-            self._sampled = self._sampler.status
-            await anyio.sleep(max(REST_SECONDS / 2, began + settings.sample_seconds - time.monotonic()))
+            run, settings, began = self.run, self.config.pipeline, time.monotonic()
+            try:
+                if made_for != (settings, run.own_ranks) or self._sampler is None:
+                    made_for = (settings, run.own_ranks)
+                    self._sampler = await on_thread(partial(Sampler, run.path, self._output, *made_for))
+                await on_thread(partial(self._sampler.sample, time.monotonic()))
+            except Exception as error:
+                self._sampling.note(error)
+                self._sampler = None
+            else:
+                self._sampled = self._sampler.status
+                self._sampling.worked(proof_seconds=2 * settings.sample_seconds)
+            due = began + settings.sample_seconds - time.monotonic()
+            await anyio.sleep(max(REST_SECONDS / 2, due, self._sampling.seconds_left))
+
+
+def _unchecked(status: RunStatus, problem: str) -> RunStatus:
+    """An open incident still decides the verdict."""
+    return replace(status, problem=problem, awaited=False, verdict=status.verdict.replace("healthy", "unchecked"))

@@ -1,16 +1,16 @@
 """Which folders below a run's root hold records, and what their paths say, by the layouts of all sources."""
 
-import contextlib
-import itertools
 import os
+from collections.abc import Iterator
 from functools import lru_cache
 
+from dumpwatch import files
 from dumpwatch.sources import known
-from dumpwatch.sources.paths import Layout, Parts
+from dumpwatch.sources.paths import Layout, Parts, natural
 from dumpwatch.sources.source import Place, Source
 from dumpwatch.tensorfiles.tensors import SUFFIXES
 
-SAMPLED_FOLDERS = 4
+GLANCED_FOLDERS, GLANCED_FILES = 2, 16
 """At each level, to tell when a run was last written."""
 
 _Match = tuple[Layout, tuple[Source, ...], dict[str, str]]
@@ -85,14 +85,16 @@ def announced(root: str, rank: int) -> list[Parts]:
     return [parts for parts in folders if locate(parts) and os.path.isdir(os.path.join(root, *parts))]
 
 
-def last_written(root: str, parts: Parts = ()) -> float:
-    """When a run last began an iteration, as the few folders above its iterations show. 0 if they cannot be read."""
-    path, times = os.path.join(root, *parts), [0.0]
-    with contextlib.suppress(OSError):
-        times.append(os.path.getmtime(path))
-        if leads_on(parts):
-            with os.scandir(path) as entries:
-                names = {entry.name for entry in itertools.islice(entries, 16 * SAMPLED_FOLDERS)}
-            trunk = [each for each in branches(parts, names) if not is_iteration(each)]
-            times += [last_written(root, each) for each in sorted(trunk)[:SAMPLED_FOLDERS]]
-    return max(times)
+def write_times(root: str, thorough: bool, parts: Parts = ()) -> Iterator[float]:
+    """When a run's folders and files were last changed: all of them, or a few with the highest numbers."""
+    path = os.path.join(root, *parts)
+    names = set(files.listing(path))
+    below = sorted(branches(parts, names), key=lambda each: natural(each[-1])) if leads_on(parts) else []
+    others = sorted(names.difference(each[-1] for each in below))
+    if not thorough:
+        below, others = below[-GLANCED_FOLDERS:], others[:: len(others) // GLANCED_FILES + 1]
+    for name in ("", *others):
+        if stamp := files.stamp_if_there(os.path.join(path, name)):
+            yield stamp.modified / 1e9
+    for each in below:
+        yield from write_times(root, thorough, each)
