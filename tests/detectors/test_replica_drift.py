@@ -1,8 +1,12 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.live import checked
 from tests.support.staged import Stage
 
 
@@ -64,6 +68,33 @@ def test_a_copy_among_shards_is_watched():
             drifted = {"gain": own(rank, step)} if step >= 5 else {}
             stage.step(rank=rank, first=own(rank, step), first_before=own(rank, 99), **drifted)
     assert stage.found == [("replica_drift", "gain", 5, "open")]
+
+
+def test_norm_layers_among_shards_stay_quiet_although_they_begin_and_first_move_alike():
+    stage = Stage(reported=True)
+    for step in range(8):
+        for rank in range(2):
+            gain = np.ones(8) if step == 0 else 1 + 0.003 * np.resize([1, -1], 8) if step == 1 else own(rank, step)
+            stage.step(rank=rank, first=own(rank, step), first_before=own(rank, 99), gain=gain)
+    assert stage.found == []
+
+
+@pytest.mark.parametrize("run", ["L0_same_float32", "L1_same_float32", "mix_own_bfloat16"])
+def test_real_pipeline_stages_are_no_replicas(samples, run):
+    status = checked(samples("stages") / run)
+    assert (status.verdict, len(status.ranks)) == ("healthy", 2)
+
+
+def test_copies_of_one_stage_are_still_compared(samples, tmp_path):
+    root = shutil.copytree(samples("stages") / "L0_same_float32", tmp_path / "run")
+    for step in range(8):
+        file = shutil.copytree(root / f"step{step}/rank1", root / f"step{step}/rank2") / "dump.json"
+        dump = json.loads(file.read_text())
+        dump["data"]["Module.3.LayerNorm.forward.0"]["parameters"]["weight"]["Max"] += 1e-4 * (step >= 6)
+        file.write_text(json.dumps(dump))
+    assert [(each.kind, each.iteration, each.ranks) for each in checked(root).incidents] == [
+        ("replica_drift", 6, (1, 2))
+    ]
 
 
 def test_evaluation_on_one_rank_that_shifts_its_numbers_stays_quiet():

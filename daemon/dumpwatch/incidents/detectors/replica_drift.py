@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from dumpwatch.findings import Episodes, Finding
 from dumpwatch.graph.code_lines import CodeLines
+from dumpwatch.graph.operators import plain
 from dumpwatch.incidents.detectors.detector import Detector, Limits, State
 from dumpwatch.incidents.detectors.frame import NO_IDS, Floats, Frame, Ids, Mask
 from dumpwatch.incidents.detectors.memory import Array, realign
 from dumpwatch.model import Incident, Observation
-from dumpwatch.table import Catalog
+from dumpwatch.table import REQUIRES_GRAD, Catalog
 
 Moment = tuple[int, int]
 """An execution and an iteration. Iteration -1 holds the weights as the first step read them."""
@@ -28,6 +29,9 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 
 TRAIL_BYTES, MIN_TRAIL, MAX_TRAIL = 65536, 16, 256
 AGREEMENTS = 4
 """Two shards can have the same statistics by chance, but not in this many steps."""
+SHARED_VALUES = 3
+"""A weight that took so many values in step with another is its copy. Adam's first update is alike for any weight."""
+_PASSES_ON = frozenset(["send", "isend", "recv", "irecv", "receive", "batchisendirecv"])
 
 
 class ReplicaDriftLimits(Limits, frozen=True, kw_only=True):
@@ -56,6 +60,10 @@ class ReplicaDriftState(State, kw_only=True):
     ids: Array = NO_IDS
     trail: dict[Moment, Mark] = field(default_factory=dict)
     """The latest steps, and ever fewer of the older ones."""
+    uniform: Array = NO_IDS
+    """The weights that were seen to hold one value throughout, as a norm layer's do at the start."""
+    is_stage: bool = False
+    """Whether the rank is a stage of a pipeline, where a name stands for another layer on each rank."""
     stride: int = 1
     restarted: bool = True
     watches: dict[Moment, Watch] = field(default_factory=dict)
@@ -113,7 +121,11 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, ReplicaDriftState]):
         wanted = trained | (not trained.any())
         if state.restarted:
             state.restarted, state.execution = False, step.execution
-            _leave(state, (step.execution, -1), _prints(frame, frame.statistics(frame.befores), frame.befores, wanted))
+            befores = frame.statistics(frame.befores)
+            state.is_stage = _is_stage(frame)
+            _note_uniform(state, befores, frame.befores)
+            _leave(state, (step.execution, -1), _prints(frame, befores, frame.befores, wanted))
+            _note_uniform(state, frame.weight_statistics, frame.values)
         moment = step.execution, step.iteration
         _leave(state, moment, _prints(frame, frame.weight_statistics, frame.values, wanted))
         if len(self.states) > 1:
@@ -255,6 +267,21 @@ def _prints(frame: Frame, statistics: Floats, places: Ids, wanted: Mask) -> byte
     return prints.astype(np.uint32).tobytes()
 
 
+def _note_uniform(state: ReplicaDriftState, statistics: Floats, places: Ids) -> None:
+    state.uniform = np.union1d(state.uniform, state.ids[(places >= 0) & (statistics[0] == statistics[1])])
+
+
+def _is_stage(frame: Frame) -> bool:
+    """It sends to one other rank, or its first module takes a value that wants a gradient and so is no batch."""
+    tensors = [frame.index.catalog.tensors[number] for number in frame.rows["tensor"].tolist()]
+    if any(plain(op_type) in _PASSES_ON for op_type in {tensor.op_type for tensor in tensors}):
+        return True
+    first = frame.rows[0]
+    return bool(
+        first["flags"] & REQUIRES_GRAD and tensors[0].io == "input" and frame.graph.is_container(first["tensor"])
+    )
+
+
 def _leave(state: ReplicaDriftState, moment: Moment, prints: bytes) -> None:
     trail = state.trail
     trail.pop(moment, None)
@@ -274,7 +301,7 @@ def _parted(own: ReplicaDriftState, other: ReplicaDriftState, moment: Moment, co
     """The weights that agreed at all the `common` moments and do not at `moment`."""
     ours = np.array([own.trail[each].array() for each in (moment, *common)])
     theirs = np.array([other.trail[each].array() for each in (moment, *common)])
-    if not np.array_equal(own.ids, other.ids):
+    if not (same_model := np.array_equal(own.ids, other.ids)):
         theirs = realign(theirs, other.ids, own.ids)
     known = (ours != UNKNOWN) & (theirs != UNKNOWN)
     differs = known & (ours != theirs)
@@ -283,4 +310,14 @@ def _parted(own: ReplicaDriftState, other: ReplicaDriftState, moment: Moment, co
     if sharded.any():
         # Shards, too, are alike as zeros or before their first update.
         agreed &= (ours[1:] != ZEROS) & np.array([[each[1] >= 0] for each in common])
-    return differs[0] & agreed.any(axis=0) & ~sharded  # type: ignore[no-any-return]
+    parted: Mask = differs[0] & agreed.any(axis=0) & ~sharded
+    staged, unlike = own.is_stage or other.is_stage, sharded.any() or not same_model
+    if not (parted.any() and (staged or unlike)):
+        return parted
+    # Different layers begin alike if they begin as a constant, or if each stage draws them from the same seed.
+    uniform = np.isin(own.ids, own.uniform)
+    if staged and unlike:  # in half precision, two stages' norm layers can even keep in step for a while
+        parted &= ~uniform
+    for place in np.flatnonzero(parted & (staged | uniform)).tolist():
+        parted[place] = len(set(ours[1:, place][agreed[:, place]].tolist())) >= SHARED_VALUES
+    return parted
