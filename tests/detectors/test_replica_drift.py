@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dumpwatch.graph import Role
 from tests.support.live import checked
 from tests.support.staged import Stage
 
@@ -70,12 +71,13 @@ def test_a_copy_among_shards_is_watched():
     assert stage.found == [("replica_drift", "gain", 5, "open")]
 
 
-def test_norm_layers_among_shards_stay_quiet_although_they_begin_and_first_move_alike():
+def test_norm_layers_of_stages_stay_quiet_although_they_begin_and_first_move_alike():
     stage = Stage(reported=True)
+    stage.add("passed", "Send", Role.UNKNOWN)
     for step in range(8):
         for rank in range(2):
             gain = np.ones(8) if step == 0 else 1 + 0.003 * np.resize([1, -1], 8) if step == 1 else own(rank, step)
-            stage.step(rank=rank, first=own(rank, step), first_before=own(rank, 99), gain=gain)
+            stage.step(rank=rank, first=own(rank, step), first_before=own(rank, 99), gain=gain, passed=1.0)
     assert stage.found == []
 
 

@@ -311,12 +311,11 @@ def _parted(own: ReplicaDriftState, other: ReplicaDriftState, moment: Moment, co
         # Shards, too, are alike as zeros or before their first update.
         agreed &= (ours[1:] != ZEROS) & np.array([[each[1] >= 0] for each in common])
     parted: Mask = differs[0] & agreed.any(axis=0) & ~sharded
-    staged, unlike = own.is_stage or other.is_stage, sharded.any() or not same_model
-    if not (parted.any() and (staged or unlike)):
+    if not parted.any() or (same_model and not own.is_stage and not other.is_stage):
         return parted
     # Different layers begin alike if they begin as a constant, or if each stage draws them from the same seed.
-    uniform = np.isin(own.ids, own.uniform)
-    if staged and unlike:  # in half precision, two stages' norm layers can even keep in step for a while
+    uniform, staged = np.isin(own.ids, own.uniform), own.is_stage or other.is_stage
+    if staged and sharded.any():  # in half precision, two stages' norm layers can even keep in step for a while
         parted &= ~uniform
     for place in np.flatnonzero(parted & (staged | uniform)).tolist():
         parted[place] = len(set(ours[1:, place][agreed[:, place]].tolist())) >= SHARED_VALUES
