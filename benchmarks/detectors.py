@@ -20,6 +20,7 @@ from dumpwatch import config
 from dumpwatch.graph import Graph
 from dumpwatch.incidents import Judge
 from dumpwatch.incidents.detectors import Detectors, parse
+from dumpwatch.incidents.detectors.frame import Index
 from dumpwatch.runs import finished
 
 ITERATIONS = 6
@@ -84,7 +85,7 @@ def measure(root: Path) -> Iterator[Result]:
     yield Result(work, ours, f"{whole - judging:.2f} s for the rest", "15%", added <= 0.15)
 
     graphs = SimpleNamespace(of=reader.graph)  # already parsed, so that only the detectors' memory counts
-    early, late = memory_after(Detectors(reader.catalog, graphs, parse({})), steps, (1000, 10_000))
+    early, late = memory_after(Detectors(Index(reader.catalog), graphs, parse({})), steps, (1000, 10_000))
     work = "the detectors' memory for one rank of it"
     ours, baseline = f"{late / 1000:.0f} kB after 10,000 iterations", f"{early / 1000:.0f} kB after 1,000"
     yield Result(work, ours, baseline, "flat", late <= 1.25 * early)

@@ -232,12 +232,18 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     """Why the run cannot be read, or has nothing to check."""
     awaited: bool = False
     """Whether the problem is only that the job has yet to write."""
+    doubt: str | None = None
+    """Why it cannot be told whether an incident is over."""
+    incidents_dropped: int = 0
+    """Closed incidents that are no longer listed, since the run has had more than it keeps."""
 
     @property
     def has_gaps(self) -> bool:
         """Whether something that should have been checked was not."""
         blind = any(watchpoint.problem for watchpoint in self.watchpoints)
-        return bool(not self.checked.tensors or self.unreadable_now or self.missing_ranks or self.problem or blind)
+        return bool(
+            not self.checked.tensors or self.unreadable_now or self.missing_ranks or self.problem or self.doubt or blind
+        )
 
 
 class DiskStatus(Struct, frozen=True, kw_only=True):

@@ -66,4 +66,5 @@ def _gaps(status: RunStatus) -> str:
         "Ranks that never wrote": len(status.missing_ranks),
         "Watchpoints never evaluated": sum(bool(each.problem) for each in status.watchpoints),
     }
-    return status.problem or " ".join(f"{what}: {amount:,}." for what, amount in amounts.items() if amount)
+    doubt = [f"{status.doubt[0].upper()}{status.doubt[1:]}."] if status.doubt else []
+    return status.problem or " ".join([*(f"{what}: {amount:,}." for what, amount in amounts.items() if amount), *doubt])

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dumpwatch import table
 from dumpwatch.errors import ConfigError
 from dumpwatch.incidents.detectors import Detectors, parse
+from dumpwatch.incidents.detectors.frame import Index
 from dumpwatch.model import Trends
 from tests.support.kit import ROOT
 from tests.support.staged import WEIGHTS, Stage
@@ -41,15 +42,10 @@ def test_each_warns_with_evidence_and_can_be_switched_off(kind):
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-def test_an_episode_closes_when_the_job_restarts_or_its_detector_is_switched_off(kind):
-    assert faulty(kind).restart().step().finding.state == "closed"
+def test_an_episode_closes_when_its_detector_is_switched_off(kind):
     stage = faulty(kind)
     stage.detectors.reconfigure(parse({kind: {"enable": False}}))
     assert stage.finding.state == "closed"
-
-
-def test_a_restarted_job_has_no_history():
-    assert Stage().step(20, loss=1e-3).restart().step(5, loss=50).found == []
 
 
 def test_limits_change_the_verdict():
@@ -90,7 +86,7 @@ def test_going_back_to_a_checkpoint_and_settling_again_changes_nothing(script, d
         for count, rank, event in script:
             stage.step(count, rank, **event)
     cut = data.draw(st.integers(0, len(stage.steps)))
-    first, second = (Detectors(stage.catalog, stage, parse({})) for _ in range(2))
+    first, second = (Detectors(Index(stage.catalog), stage, parse({})) for _ in range(2))
     for step in stage.steps[:cut]:
         first.settle(step)
     for rank in range(2):

@@ -84,4 +84,4 @@ def test_any_rows_are_judged_and_a_restart_changes_nothing(tmp_path_factory, run
         assert [replace(each, opened_at=0) for each in restored.stored] == [
             replace(each, opened_at=0) for each in found
         ]
-        restored.judge.restore(rank, restored.judge.checkpoint(rank))
+        restored.judge.restore(rank, execution, restored.judge.checkpoint(rank, execution))

@@ -144,7 +144,7 @@ def test_a_long_run_keeps_few_incidents_and_a_small_checkpoint():
         step = skipped if iteration % 50 == 7 else flaky if iteration % 50 == 30 else clean
         court.show(replace(step, iteration=iteration))
         if iteration in (499, 1499):
-            sizes.append((len(court.stored), len(court.judge.checkpoint(0))))
+            sizes.append((len(court.stored), len(court.judge.checkpoint(0, 0))))
     assert sizes[0][0] == sizes[1][0] <= 5
     assert sizes[1][1] <= sizes[0][1] + 100
 
@@ -182,10 +182,10 @@ def test_previews_and_restarts_of_the_daemon_do_not_change_the_verdict(kinds, ra
         live.show(replace(step, rows=step.rows[: random.randint(1, len(step.rows))]), whole=False)
         before = live.show(step)
         if random.random() < 0.3:
-            checkpoint, since = live.judge.checkpoint(0), n + 1
+            checkpoint, since = live.judge.checkpoint(0, 0), n + 1
         if random.random() < 0.3:
             live.restart()
-            live.judge.restore(0, checkpoint)
+            live.judge.restore(0, 0, checkpoint)
             for again in steps[since : n + 1]:
                 live.judge.settle(again)
             assert live.incidents() == before
@@ -199,7 +199,7 @@ def test_an_incident_outlives_a_checkpoint_that_cannot_be_read(checkpoint):
     for iteration in range(1, 5):
         (before,) = court.settle(iteration, *bare(NAN, NAN, NAN))
     court.restart()
-    court.judge.restore(0, checkpoint)
+    court.judge.restore(0, 0, checkpoint)
     assert court.incidents() == (before,)
     assert court.settle(4, *bare(1, NAN, NAN)) == (before,)
 
@@ -288,8 +288,8 @@ def test_a_stall_keeps_its_id_while_it_lasts_and_the_next_is_another():
 def test_a_checkpoint_that_cannot_be_read_means_the_beginning(checkpoint):
     court = Court()
     court.settle(0, *bare(1))
-    court.judge.restore(0, checkpoint)
-    assert court.judge.checkpoint(0) == Court().judge.checkpoint(0)
+    court.judge.restore(0, 0, checkpoint)
+    assert court.judge.checkpoint(0, 0) == Court().judge.checkpoint(0, 0)
 
 
 def test_a_new_overflow_that_relu_swallows_is_the_origin_of_the_harm_in_its_step():
@@ -438,4 +438,4 @@ def test_a_stored_mask_does_not_blind_the_detectors():
     for n in range(12):
         court.settle(n, *rectified(n, alive=n < 6), parameter("causal", [0, -INF]))
     assert gist(court.stored) == [("dead_activation", "warning", 0, 6, "Default_ReLU-op0", None)]
-    assert court.judge.trends(0).weight_norm == pytest.approx(np.hypot(1 + 11 / 64, 2))
+    assert court.judge.trends(0, 0).weight_norm == pytest.approx(np.hypot(1 + 11 / 64, 2))

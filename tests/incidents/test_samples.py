@@ -76,14 +76,16 @@ def replay(court, steps, expected):
         before = court.show(step)
         paged |= {incident.id for incident in alarms(before)}
         if at % 4 == 1:
-            saved[step.rank] = at, court.judge.checkpoint(step.rank)
+            saved[step.rank, step.execution] = at, court.judge.checkpoint(step.rank, step.execution)
         if at % 5 == 4:
+            ended = court.judge.ended
             court.restart()
-            for rank in {each.rank for each in steps[: at + 1]}:
-                since, checkpoint = saved.get(rank, (-1, None))
-                court.judge.restore(rank, checkpoint)
+            court.judge.ended = ended
+            for rank, execution in sorted({(each.rank, each.execution) for each in steps[: at + 1]}):
+                since, checkpoint = saved.get((rank, execution), (-1, None))
+                court.judge.restore(rank, execution, checkpoint)
                 for again in steps[since + 1 : at + 1]:
-                    if again.rank == rank:
+                    if (again.rank, again.execution) == (rank, execution):
                         court.graphs.of(rank).learn(again.rows, again.folders[0], again.execution)
                         court.judge.settle(again)
             assert [(i.id, i.severity, i.node) for i in court.incidents()] == [

@@ -137,19 +137,13 @@ def test_an_action_fires_once_and_only_for_the_job_that_runs_now(dump, tmp_path)
     heard = tmp_path / "heard"
     heard.touch()
     options = (tmp_path / "state", dump.root, *action(tmp_path, f"open({str(heard)!r}, 'a').write(input() + '\\n')"))
-
-    def restart_job():
-        dump.time += 60_000_000
-
-    dump.train(3, bad_from=1)  # there before the daemon
+    dump.now(ago=3600).train(3, bad_from=1)  # a job that stopped long ago
     with Daemon(*options) as daemon:
         daemon.checked(9)
         dump.step(3, bad=True)
         daemon.checked(12)
-    restart_job()
-    dump.train(4, bad_from=2)  # an earlier execution by the time that the daemon sees it
-    restart_job()
-    dump.train(3)
+    dump.now(ago=60).train(4, bad_from=2)  # an earlier execution by the time that the daemon sees it
+    dump.now().train(3)
     with Daemon(*options) as daemon:
         daemon.checked(33)
         dump.write(3, "$(reboot);-op1", [float("inf")], op_type="Exp")
@@ -167,14 +161,14 @@ def test_an_action_that_is_added_later_leaves_old_incidents_alone(dump, tmp_path
     heard.touch()
     with Daemon(state, dump.root) as daemon:
         daemon.logged("waiting for the job")
-        dump.train(2, bad_from=1)
+        dump.now().train(2, bad_from=1)
         until(lambda: daemon.metric("dumpwatch_snapshots_total", trigger="incident"))
     script = f"open({str(heard)!r}, 'a').write(input() + '\\n')"
     with Daemon(state, dump.root, other.root, *action(tmp_path, script)) as daemon:
         dump.step(2, bad=True)
         daemon.checked(9, "dump")
         # Actions start in the order of their incidents, so one for the old incident would come before this one's.
-        other.train(2, bad_from=1)
+        other.now().train(2, bad_from=1)
         until(heard.read_text)
         assert daemon.metric("dumpwatch_actions_total") == 1
     assert [json.loads(line)["run"] for line in heard.read_text().splitlines()] == ["other"]
@@ -186,7 +180,7 @@ def test_an_action_that_is_added_later_leaves_old_incidents_alone(dump, tmp_path
 def test_an_action_that_fails_is_counted(dump, tmp_path, script, message):
     with Daemon(tmp_path / "state", dump.root, *action(tmp_path, script, 3)) as daemon:
         daemon.logged("waiting for the job")
-        dump.train(1, bad_from=0)
+        dump.now().train(1, bad_from=0)
         daemon.logged(message)
         assert daemon.metric("dumpwatch_action_errors_total") == 1
 

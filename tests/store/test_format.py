@@ -124,7 +124,7 @@ def test_history_returns_what_was_stored_whether_filed_or_not(steps, wanted):
         for number, (tensors, filed) in enumerate(steps):
             rows = table.blank(len(tensors))
             rows["tensor"], rows["sequence"] = tensors, np.arange(len(tensors))
-            head = StepHeader(id=number, launch=0, start=number, end=number, iteration=number, graph=0, first_tensor=0)
+            head = StepHeader(id=number, start=number, end=number, iteration=number, graph=0, first_tensor=0)
             store.append_rows(head, rows[1:])
             store.append_rows(head, rows[:1])
             if filed:

@@ -62,7 +62,7 @@ class Court:
         self.ignores = [incidents.Ignore(**table) for table in ignores]
         self.watchpoints = watchpoints.parse(list(watch))
         self.ids = itertools.count(1)
-        self.stored = ()
+        self.stored, self.seen = (), set()
         self.restart()
 
     def restart(self):
@@ -86,6 +86,8 @@ class Court:
 
     def show(self, step, whole=True):
         self.graphs.of(step.rank).learn(step.rows, step.folders[0] if step.folders else "", step.execution)
+        self.seen.add((step.rank, step.execution))
+        self.judge.ended = frozenset(key for key in self.seen if key[1] < max(each for _, each in self.seen))
         (self.judge.settle if whole else self.judge.preview)(step)
         return self.incidents()
 

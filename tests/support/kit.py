@@ -57,6 +57,11 @@ class Dump:
         self.root = Path(root)
         self.time = 1_700_000_000_000_000
 
+    def now(self, ago=0):
+        """Go on as a job that runs now, or did so many seconds ago."""
+        self.time = time.time_ns() // 1000 - ago * 1_000_000
+        return self
+
     def path(self, iteration, node, *, op_type=None, io="output", slot=0, rank=0, graph=0):
         self.time += 100
         folder = self.root / f"rank_{rank}" / "Net" / str(graph) / str(iteration)

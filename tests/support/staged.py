@@ -8,6 +8,7 @@ from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.code_lines import code_lines
 from dumpwatch.graph.model_graph import Capabilities, Landmarks
 from dumpwatch.incidents.detectors import Detectors, parse
+from dumpwatch.incidents.detectors.frame import Index
 from dumpwatch.model import Layout, Tensor
 from dumpwatch.roles import Frame
 
@@ -26,10 +27,9 @@ class Stage:
     def __init__(self, settings=None, reported=False):
         self.catalog, self.version, self.reported = table.Catalog(), 0, reported
         self.calls = Calls(self.catalog)
-        self.detectors = Detectors(self.catalog, self, parse(settings or {}))
+        self.detectors = Detectors(Index(self.catalog), self, parse(settings or {}))
         self.role, self.ids = [], {}
         self.steps, self.iterations, self.values = [], {}, {}
-        self.execution = 0
         for weight in WEIGHTS:
             self.add(f"{weight}_before", "MatMul", Role.UNKNOWN, "input")
         self.add("relu", "ReLU", Role.ACTIVATION)
@@ -88,8 +88,8 @@ class Stage:
         tensors |= given
         shown = [name for name in self.ids if tensors.get(name) is not None]
         rows = table.join(self._row(name, tensors[name]) for name in shown)
-        rows["sequence"] = (self.execution * 10_000 + iteration) * 100 + np.arange(len(rows))
-        return table.Step(rank=rank, execution=self.execution, iteration=iteration, rows=rows)
+        rows["sequence"] = iteration * 100 + np.arange(len(rows))
+        return table.Step(rank=rank, execution=0, iteration=iteration, rows=rows)
 
     def step(self, count=1, rank=0, **given):
         for _ in range(count):
@@ -100,10 +100,6 @@ class Stage:
     def evaluate(self, count=1, rank=0, **given):
         absent = ["backward", *(weight + part for weight in WEIGHTS for part in ("", "_gradient", "_rate"))]
         return self.step(count, rank, **dict.fromkeys(absent) | given)
-
-    def restart(self):
-        self.execution, self.iterations, self.values = self.execution + 1, {}, {}
-        return self
 
     def _row(self, name, values):
         dtype = "float16" if getattr(values, "dtype", None) == np.float16 else "float32"

@@ -35,8 +35,16 @@ def of_check(report: Report) -> Iterator[str]:
     for incident in paging[: 2 * SHOWN]:
         yield ""
         yield from of_incident(incident)
+    yield from _unlisted(status, min(len(status.incidents) - len(paging), SHOWN) + min(len(paging), 2 * SHOWN))
     yield ""
     yield of_verdict(status, live=False)
+
+
+def _unlisted(status: RunStatus, shown: int) -> Iterator[str]:
+    if len(status.incidents) > shown:
+        yield from ("", f"And {count(len(status.incidents) - shown, 'more incident')} (see --json).")
+    if status.incidents_dropped:
+        yield from ("", f"The run had {count(status.incidents_dropped, 'older incident')} more than are kept.")
 
 
 def of_verdict(status: RunStatus, live: bool) -> str:
@@ -84,6 +92,8 @@ def of_gaps(status: RunStatus) -> Iterator[str]:
             ]
     if status.missing_ranks:
         lines.append(f"expected ranks that wrote nothing: {', '.join(map(str, status.missing_ranks))}")
+    if status.doubt:
+        lines.append(status.doubt)
     lines += [f"unreadable: {file.path}: {file.reason}" for file in status.unreadable[:SHOWN]]
     if status.unreadable_now > SHOWN:
         lines.append(f"and {count(status.unreadable_now - SHOWN, 'more unreadable file')}")

@@ -14,6 +14,7 @@ from dumpwatch.engine.discovery.folder import Folder
 from dumpwatch.engine.discovery.scanner import Scanner
 from dumpwatch.engine.discovery.segments import Segment, position
 from dumpwatch.engine.steps.rank import Rank
+from dumpwatch.engine.steps.timeline import Arrival
 from dumpwatch.files import Problem
 from dumpwatch.graph import Graphs
 from dumpwatch.model import Hit
@@ -30,6 +31,8 @@ class _Piece(Struct):
     segment: Segment
     rank: Rank
     head: StepHeader
+    first: bool
+    """Whether its step is the first of its stint."""
     asks: dict[int, Ask]
     answers: dict[int, Answer] = {}
     problems: dict[int, Problem] = {}
@@ -47,27 +50,35 @@ class Examiner(Struct):
     measure: Measure
     rank_of: Callable[[int], Rank]
     ignores: Callable[[Hit], bool]
+    arrange: Callable[[], None]
+    """Puts the steps that were just placed into their launches."""
 
     def examine(self, batch: list[tuple[Folder, Segment]]) -> None:
         for watchpoint in self.watchpoints:
             self.store.progress.watchpoints.setdefault(watchpoint.name, WatchpointTotals())
-        pieces = [self._prepare(folder, segment) for folder, segment in batch]
+        heads = [self._place(folder, segment) for folder, segment in batch]
+        self.arrange()
+        pieces = [self._prepare(*found, head) for found, head in zip(batch, heads, strict=True)]
         for piece, rows in zip(pieces, self._measure(pieces), strict=True):
             self._record(piece, rows)
 
-    def _prepare(self, folder: Folder, segment: Segment) -> _Piece:
+    def _place(self, folder: Folder, segment: Segment) -> StepHeader:
+        arrival = Arrival(folder.key, folder.found, self.scanner.exists)
+        return self.rank_of(segment.place.rank).place(segment, arrival, folder.found_in)
+
+    def _prepare(self, folder: Folder, segment: Segment, head: StepHeader) -> _Piece:
         rank = self.rank_of(segment.place.rank)
-        head = rank.place(segment, folder.key, folder.found_in)
+        first = rank.enter(head)
         asks = segment.asks
         if asks is None:
             graph = self.graphs.of(rank.number)
-            graph.learn(segment.rows, folder.path, head.execution)
+            graph.learn(segment.rows, folder.path, head.stint)
             rows = segment.rows
             if offset := position(segment.place, 0):
                 rows = table.join([rows])
                 rows["sequence"] += offset
             asks = self.checker.asks(rank.number, head.iteration, rows, segment.files, graph, rank.previous)
-        return _Piece(folder, segment, rank, head, asks)
+        return _Piece(folder, segment, rank, head, first, asks)
 
     def _measure(self, pieces: list[_Piece]) -> list[Rows]:
         """Each piece's rows with their statistics. Problems and answers go into the pieces."""
@@ -112,10 +123,9 @@ class Examiner(Struct):
         self.scanner.touch(folder)
         if not len(rows):
             return
-        first = head.restart or head is rank.heads[0]
         graph = self.graphs.of(rank.number)
-        earlier = partial(rank.rows, head)
-        for verdict in self.checker.judge(rank.number, head.iteration, rows, answers, graph, earlier, first):
+        earlier = partial(rank.contents.rows, head)
+        for verdict in self.checker.judge(rank.number, head.iteration, rows, answers, graph, earlier, piece.first):
             self._count(verdict, rank, head)
         rank.add(head, rows)
         rank.totals.tensors += len(rows) - int(np.count_nonzero(rows["flags"] & OVERFLOW_RECORD))

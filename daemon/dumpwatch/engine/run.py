@@ -8,15 +8,15 @@ from dumpwatch.clock import Clock
 from dumpwatch.config import Config, Run
 from dumpwatch.engine import status
 from dumpwatch.engine.discovery.scanner import Scanner
-from dumpwatch.engine.discovery.segments import POSITION_BITS, position
 from dumpwatch.engine.examine import Examiner
+from dumpwatch.engine.launches import Launches
 from dumpwatch.engine.steps import thinning
-from dumpwatch.engine.steps.rank import Rank
+from dumpwatch.engine.steps.rank import Rank, Round
 from dumpwatch.errors import printable
 from dumpwatch.incidents import Judge
 from dumpwatch.model import Incident, RankStatus, RunStatus, Trends
 from dumpwatch.pipeline import PipelineStatus
-from dumpwatch.sources import known, layouts
+from dumpwatch.sources import known
 from dumpwatch.sources.paths import Parts, parts_of
 from dumpwatch.store import Database, RunStore
 from dumpwatch.store.schema import RankTotals
@@ -55,16 +55,12 @@ class Engine:
         self.graphs = known.graphs(run.path, store.catalog)
         self.scanner = Scanner(run.path, store, clock, run.own_ranks, within, finished)
         self.ranks = {
-            number: Rank(
-                number, run.path, store, totals, [head for _, head in store.heads(number)], previews=not finished
-            )
+            number: Rank(number, run.path, store, totals, [head for _, head in store.heads(number)])
             for number, totals in store.ranks()
         }
+        self.launches = Launches(run.path)
         self.behind = True
         """Whether records are known to wait, or a scan is under way."""
-        # What the first scan finds was there before us: on first sight, on new ranks, or if our state is out of date.
-        progress = store.progress
-        self._inheriting = progress.inherited is None or progress.ranks != run.own_ranks or bool(database.problem)
         self._finished = finished
         self._measure = measure or self._measure_here
         self._batch, self._batch_seconds = MIN_BATCH * 4, batch_seconds
@@ -83,8 +79,10 @@ class Engine:
         )
         self._rank_status = {number: status.of_rank(rank, Trends()) for number, rank in self.ranks.items()}
         self._history_room = 0
+        self._doubt: str | None = None
         self._scanned_at = self._scan_began = self._scan_at = 0.0
         self.reconfigure(run, config)
+        self._arrange()
         self.status = self._sum_up(behind=True)
 
     def reconfigure(self, run: Run, config: Config) -> None:
@@ -103,6 +101,7 @@ class Engine:
             self._measure,
             self._rank,
             self._judge.ignores,
+            self._arrange,
         )
         self._summaries = status.WatchpointSummaries(checker)
         self._judge.reconfigure(config.detectors, config.ignores, config.watchpoints)
@@ -117,7 +116,7 @@ class Engine:
         if self._finished:
             scanned = not scanner.scans
         else:
-            scanned = scanner.scanning or not len(scanner.backlog) or now >= self._scan_at
+            scanned = scanner.scanning or not scanner.queued or now >= self._scan_at
         if scanned:
             self._scan_began = self._scan_began if scanner.scanning else now
             scanner.scan(now, self._batch_seconds)
@@ -125,15 +124,11 @@ class Engine:
             self._scan_at = self._scan_began + (self.clock.now() - self._scan_began) * 8
         if not scanner.scanning:
             self._scanned_at = self._scanned_at if scanner.problem else self.clock.wall()
-            if self._inheriting and not scanner.blocked:
-                progress, self._inheriting = self.store.progress, False
-                progress.inherited, progress.ranks = (progress.inherited or {}) | scanner.ends, self.run.own_ranks
-                self.store.touch()
             self._examine()
             self._advance(now)
         scanner.save(cool=scanned and not self._finished and not scanner.scanning)
         self.store.commit()
-        self.behind = scanner.scanning or len(scanner.backlog) > 0
+        self.behind = scanner.scanning or scanner.queued > 0
         self.status = self._sum_up(self.behind)
         return self.behind or any(rank.due for rank in self.ranks.values())
 
@@ -142,41 +137,35 @@ class Engine:
         pace = self._judge.pace
         pace.stall_after_seconds = self.run.stall_after_seconds or self.config.pipeline.stall_after_seconds
         progress = {each.rank: (each.execution, each.iteration, each.tensors) for each in self.status.ranks}
-        pace.update(self.clock.now(), progress, len(self.scanner.backlog), pipeline)
+        pace.update(self.clock.now(), progress, self.scanner.queued, pipeline)
 
     @property
     def only_loose_files(self) -> bool:
         """Whether nothing has come from any folder below the run's own."""
-        return all(head.folders == (b"",) for rank in self.ranks.values() for head in rank.heads)
+        return all(
+            head.folders == (b"",) for rank in self.ranks.values() for stint in rank.stints for head in stint.heads
+        )
 
     def is_fresh(self, incident: Incident) -> bool:
-        """Whether it belongs to the job that runs now, and began in a file that came after the run was first seen.
+        """Whether it is open, and belongs to a job that runs now or has only just stopped.
 
         While there is a backlog, a later start of the job may still be waiting in it.
         """
-        rank, inherited = self.ranks.get(incident.rank), self.store.progress.inherited
-        if not rank or inherited is None or self._inheriting or incident.execution != rank.heads[-1].execution:
+        rank = self.ranks.get(incident.rank)
+        if not rank or incident.state != "open" or self.behind or any(each.due for each in self.ranks.values()):
             return False
-        head = next((each for each in reversed(rank.heads) if each.iteration == incident.iteration), rank.heads[-1])
-        place = layouts.locate(parts_of(head.folders[0]))
-        assert place
-        place = (
-            place
-            if place.iteration is not None or place.timed
-            else replace(place, iteration=head.start >> POSITION_BITS)
-        )
-        return (head.launch, position(place, incident.sequence)) > inherited.get(incident.rank, (-1, 0))
+        return self.launches.is_live(incident, self.clock.wall_ns() // 1000, rank.shift(rank.latest.lane))
 
     def _rank(self, number: int) -> Rank:
         if number not in self.ranks:
-            self.ranks[number] = Rank(number, self.run.path, self.store, RankTotals(), [], previews=not self._finished)
+            self.ranks[number] = Rank(number, self.run.path, self.store, RankTotals(), [])
         return self.ranks[number]
 
     def _measure_here(self, job: Job) -> Measured:
         return measuring.measure(job, self.config.workers)
 
     def _examine(self) -> None:
-        batch = self.scanner.backlog.take(self._batch)
+        batch = self.scanner.take(self._batch)
         if not batch:
             return
         start = self.clock.now()
@@ -184,23 +173,69 @@ class Engine:
         self._history_room -= sum(thinning.cost(len(segment.rows), self.config.history) for _, segment in batch)
         count = sum(len(segment.rows) for _, segment in batch)
         fitting = int(count * self._batch_seconds / max(self.clock.now() - start, 1e-6))
-        if count == self._batch or fitting < count:
+        if count >= self._batch or fitting < count:
             self._batch = max(MIN_BATCH, min(fitting, self._batch * 8, MAX_BATCH))
 
+    def _arrange(self) -> None:
+        """Bring the stints and their executions up to date with the steps that have been placed."""
+        for rank in self.ranks.values():
+            rank.arrange()
+        renumbered = {}
+        for stint, execution in self.launches.number({n: rank.stints for n, rank in self.ranks.items()}).items():
+            if execution != stint.execution:
+                renumbered[stint.rank, stint.execution] = execution
+                self.ranks[stint.rank].renumber(stint, execution)
+        self._judge.renumber(renumbered)
+        for rank in self.ranks.values():
+            for head, old in rank.relabel():
+                for folder in head.folders if old >= 0 else ():
+                    self.scanner.relabel(folder, old, head.execution)
+
     def _advance(self, now: float) -> None:
-        scanner = self.scanner
-        for number, rank in self.ranks.items():
-            since = scanner.found_at.get(number, self._started)
-            quiet = not rank.settled and not scanner.backlog.has(number) and scanner.is_settled(since)
-            if rank.due or quiet:
-                rank.checkpoint_rows = thinning.checkpoint_rows(len(self.ranks), self.config.history)
-                scan = scanner.scans + self._finished
-                rank.advance(self._judge, self.graphs.of(number), self._missing, scan, quiet)
-                self._rank_status[number] = status.of_rank(rank, self._judge.trends(number))
-                scanner.pin(number, rank.heads[0].folders, rank.heads[-1].folders, rank.heads[-1].iteration)
-        self._record(self._judge.incidents())
+        scanner, judge = self.scanner, self._judge
+        quiet = {
+            number
+            for number, rank in self.ranks.items()
+            if not rank.settled and not scanner.has_queued(number)
+            if scanner.is_settled(scanner.found_at.get(number, self._started))
+        }
+        if due := [rank for rank in self.ranks.values() if rank.due or rank.number in quiet]:
+            self._review_launches()
+            for rank in due:
+                self._advance_rank(rank, rank.number in quiet)
+            self._review_launches()  # a launch takes over only once it has a whole step
+        self._record(judge.incidents())
+        for rank in due:
+            rank.retire(judge, self.launches.ended)
+        if due:
+            self._doubt = self.launches.doubt(self._incidents, judge.mended())
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
+
+    def _review_launches(self) -> None:
+        self.launches.review()
+        self._judge.ended, self._judge.paused = self.launches.ended, self.launches.paused
+
+    def _advance_rank(self, rank: Rank, quiet: bool) -> None:
+        scanner = self.scanner
+        rank.advance(
+            Round(
+                judge=self._judge,
+                graph=self.graphs.of(rank.number),
+                missing=self._missing,
+                is_done=scanner.is_done,
+                scan=scanner.scans + self._finished,
+                quiet=quiet,
+                previews=not self._finished,
+                ended=self.launches.ended,
+                rows_per_checkpoint=thinning.checkpoint_rows(len(self.ranks), self.config.history),
+            )
+        )
+        latest = rank.latest
+        self._rank_status[rank.number] = status.of_rank(rank, self._judge.trends(rank.number, latest.execution))
+        # A job that starts again returns first to where it began, the first time or the last.
+        firsts = (*rank.stints[0].heads[0].folders, *rank.stints[-1].heads[0].folders)
+        scanner.pin(rank.number, firsts, latest.folders, latest.iteration)
 
     def _missing(self, folders: Iterable[bytes]) -> int:
         hot = self.scanner.hot
@@ -220,6 +255,7 @@ class Engine:
                 self.store.put_incident(incident)
         for number in before:
             self.store.drop_incident(number)
+        self.store.progress.incidents_dropped += self._judge.take_dropped()
         self._incidents = incidents
 
     def _sum_up(self, behind: bool) -> RunStatus:
@@ -227,6 +263,7 @@ class Engine:
         checked = status.checked(self.ranks.values())
         named = len(self.store.catalog.tensors) if checked.tensors and not (behind and self._finished) else 0
         ranks: tuple[RankStatus, ...] = tuple(each for _, each in sorted(self._rank_status.items()))
+        unjudged = 0 if self._finished else sum(rank.unjudged for rank in self.ranks.values())
         summary = RunStatus(
             name=self.run.name,
             path=printable(self.run.path),
@@ -237,13 +274,15 @@ class Engine:
             incidents=self._incidents,
             ranks=ranks,
             missing_ranks=tuple(sorted(self._awaited - self.ranks.keys())),
-            last_good_iteration=status.last_good_iteration(self.ranks, self._incidents, scanner.flaws),
+            last_good_iteration=status.last_good_iteration(self.launches, self._incidents, scanner.flaws),
             unreadable=status.unreadable(scanner.flaws),
             unreadable_now=sum(map(len, scanner.flaws.values())),
             unreadable_total=progress.unreadable_total,
-            backlog=len(scanner.backlog) + (0 if self._finished else scanner.waiting),
+            backlog=scanner.queued + unjudged + (0 if self._finished else scanner.waiting),
             scanned_at=self._scanned_at,
             problem=scanner.problem,
+            doubt=self._doubt,
+            incidents_dropped=progress.incidents_dropped,
             awaited=bool(scanner.problem) and not scanner.blocked,
         )
-        return replace(summary, verdict=status.verdict(summary, behind))
+        return replace(summary, verdict=status.verdict(summary, behind or unjudged > 0))

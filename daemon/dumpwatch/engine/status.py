@@ -5,6 +5,7 @@ import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from dumpwatch import kinds
+from dumpwatch.engine.launches import Launches
 from dumpwatch.engine.steps.rank import Rank
 from dumpwatch.errors import printable
 from dumpwatch.model import Checked, Incident, RankStatus, RunStatus, Trends, Unreadable, Verdict, WatchpointStatus
@@ -15,7 +16,7 @@ MAX_LISTED = 1000
 
 
 def of_rank(rank: Rank, trends: Trends) -> RankStatus:
-    totals, last = rank.totals, rank.heads[-1]
+    totals, last = rank.totals, rank.latest
     return RankStatus(
         rank=rank.number,
         execution=last.execution,
@@ -81,19 +82,23 @@ def verdict(status: RunStatus, behind: bool) -> Verdict:
     return "unchecked" if behind or status.has_gaps else "healthy"
 
 
-def last_good_iteration(
-    ranks: Mapping[int, Rank], incidents: Sequence[Incident], flawed: Container[bytes]
-) -> int | None:
+def last_good_iteration(launches: Launches, incidents: Sequence[Incident], flawed: Container[bytes]) -> int | None:
     """The last that was wholly checked: before the first open fault of the values, or else on every rank."""
 
     def last_good(heads: Sequence[StepHeader]) -> StepHeader | None:
         return next((h for h in reversed(heads) if h.settled and not any(key in flawed for key in h.folders)), None)
 
     for fault in incidents:
-        if fault.state == "open" and fault.is_alert and kinds.of(fault.kind).is_of_values and fault.rank in ranks:
-            steps = [head for head in ranks[fault.rank].heads if head.execution == fault.execution]
+        if (
+            fault.state == "open"
+            and fault.is_alert
+            and kinds.of(fault.kind).is_of_values
+            and (stint := launches.stint_of(fault))
+        ):
+            steps = stint.heads
             began = next((at for at, head in enumerate(steps) if head.iteration == fault.onset), 0)
             good = last_good(steps[:began])
             return good.iteration if good else None
-    reached = [(head.execution, head.iteration) for rank in ranks.values() if (head := last_good(rank.heads))]
-    return min(reached)[1] if reached and len(reached) == len(ranks) else None
+    reached = [last_good(stint.heads) for stint in launches.current()]
+    places = [(head.execution, head.iteration) for head in reached if head]
+    return min(places)[1] if places and len(places) == len(reached) else None

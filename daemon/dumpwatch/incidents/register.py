@@ -3,7 +3,7 @@
 Nothing is stored but the incidents themselves, so a case is recognised by where one of its members began.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -32,9 +32,16 @@ class Register:
     def __init__(self, run: str, stored: Sequence[Incident], next_id: Callable[[], int], clock: Clock) -> None:
         self._run, self._next_id, self._clock = run, next_id, clock
         self.incidents = tuple(stored)
+        self.dropped = 0
+        """How many have left the list for lack of room."""
 
-    def update(self, cases: list[Case], has_judged: Callable[[Incident], bool], execution: int) -> None:
-        """`has_judged` tells whether the step at which an incident began is among those that the cases rest on."""
+    def update(
+        self, cases: list[Case], has_judged: Callable[[Incident], bool], has_ended: Callable[[Incident], bool]
+    ) -> None:
+        """`has_judged` tells whether the step at which an incident began is among those that the cases rest on.
+
+        `has_ended` tells whether its launch is over.
+        """
         cases.sort(key=lambda case: (case.incident.execution, case.incident.iteration, case.position))
         matches, unmatched = self._match(cases)
         current = []
@@ -44,14 +51,26 @@ class Register:
                 current.append(self._as(known, case.incident))
             elif incident := self._admit(case, unmatched, has_judged):
                 current.append(incident)
-        current += filter(None, (_without_a_case(known, has_judged(known), execution) for known in unmatched))
+        current += filter(None, (_without_a_case(known, has_judged(known), has_ended(known)) for known in unmatched))
         if len(current) > MAX_INCIDENTS:
             old = sorted((known.is_alert, known.id) for known in unmatched if known.state == "closed")
             gone = {number for _, number in old[: len(current) - MAX_INCIDENTS]}
             current = [incident for incident in current if incident.id not in gone]
+            self.dropped += len(gone)
         current.sort(key=lambda incident: (incident.execution, incident.iteration, incident.id))
         if tuple(current) != self.incidents:
             self.incidents = tuple(current)
+
+    def renumber(self, executions: Mapping[tuple[int, int], int]) -> None:
+        """`executions` has the new numbers, by rank and old number."""
+
+        def moved(incident: Incident) -> Incident:
+            execution = executions.get((incident.rank, incident.execution), incident.execution)
+            evidence = tuple(replace(each, execution=execution) for each in incident.evidence)
+            return replace(incident, execution=execution, evidence=evidence)
+
+        if any((each.rank, each.execution) in executions for each in self.incidents):
+            self.incidents = tuple(map(moved, self.incidents))
 
     def _as(self, known: Incident | None, incident: Incident) -> Incident:
         number, opened_at = (known.id, known.opened_at) if known else (self._next_id(), self._clock.wall())
@@ -101,14 +120,14 @@ class Register:
         return matches, unmatched
 
 
-def _without_a_case(known: Incident, judged: bool, execution: int) -> Incident | None:
+def _without_a_case(known: Incident, judged: bool, ended: bool) -> Incident | None:
     """What becomes of an incident that no finding bears out. `judged` says that its beginning was judged again."""
     if known.state == "closed":
         return known
     if not kinds.of(known.kind).is_of_values:
         return replace(known, state="closed")
     if not (judged and _can_be_revised(known)):  # nothing speaks against it, so only a restart of the job ends it
-        return replace(known, state="closed") if known.execution < execution else known
+        return replace(known, state="closed") if ended else known
     story = (*known.story, "Withdrawn: data that arrived later, or new settings, do not bear it out.")
     return replace(known, state="closed", severity="info", story=story) if _is_alarm(known) else None
 

@@ -51,7 +51,7 @@ def opened(root: str, parts: Parts) -> Iterator[int]:
 
 def count_records(cursor: Cursor) -> int:
     """How many were examined."""
-    return len(cursor.identities) // 8 + (cursor.summary.count if cursor.summary else 0)
+    return cursor.streamed + len(cursor.identities) // 8 + (cursor.summary.count if cursor.summary else 0)
 
 
 def inspect(root: str, parts: Parts, cursor: Cursor, catalog: Catalog) -> int:

@@ -73,7 +73,7 @@ class Retention:
     def reason(self, folder: IterationFolder, prune: Prune) -> str | None:
         """Why an indexed folder must stay. One that holds two executions stays if either must."""
         rank = self._activity.ranks.get(folder.rank)
-        if rank is None or not rank.heads:
+        if rank is None:
             return LATEST
         if folder.rank not in self._spared:
             self._spared[folder.rank] = _Spared(
@@ -83,7 +83,7 @@ class Retention:
         for execution in folder.executions:
             if reason := spared.moments[bisect_left(moments, (execution, folder.iteration))]:
                 return reason
-        if self.is_live() and 0 <= folder.iteration - rank.heads[-1].iteration <= 2:
+        if self.is_live() and 0 <= folder.iteration - rank.latest.iteration <= 2:
             return RECENT  # a restarted job is about to write there again
         return spared.folders.get("/".join(parts_of(folder.key)))
 
@@ -107,7 +107,6 @@ class Retention:
 
     def _spare_moments(self, number: int, prune: Prune) -> list[str | None]:
         activity, moments, around = self._activity, self._moments[number], prune.keep_around_incident
-        rank = activity.ranks[number]
         reasons: list[str | None] = [None] * len(moments)
 
         def spare(reason: str, start: int, stop: int) -> None:
@@ -119,14 +118,11 @@ class Retention:
         for incident in activity.status.incidents:
             if not incident.is_alert:
                 continue
-            # A rank that joined the job at a restart counts its executions from there.
-            origin = activity.ranks.get(incident.rank, rank)
-            shift = rank.heads[-1].execution - origin.heads[-1].execution if origin.heads else 0
-            for execution in {incident.execution, incident.execution + shift}:
-                floor, ceiling = bisect_left(moments, (execution,)), bisect_left(moments, (execution + 1,))
-                for first, last in self._stretches_of(incident):
-                    start, stop = bisect_left(moments, (execution, first)), bisect_right(moments, (execution, last))
-                    spare(INCIDENT, max(start - around, floor), min(stop + around, ceiling))
+            execution = incident.execution
+            floor, ceiling = bisect_left(moments, (execution,)), bisect_left(moments, (execution + 1,))
+            for first, last in self._stretches_of(incident):
+                start, stop = bisect_left(moments, (execution, first)), bisect_right(moments, (execution, last))
+                spare(INCIDENT, max(start - around, floor), min(stop + around, ceiling))
         return reasons
 
     def _stretches_of(self, incident: Incident) -> list[tuple[int, int]]:
@@ -139,7 +135,7 @@ class Retention:
     def _spare_open_ends(self, own: int, around: int, spare: Callable[[str, int, int], None]) -> None:
         """Spare what would lie around an incident that is yet to be found, on this rank or another."""
         activity, moments = self._activity, self._moments[own]
-        execution, live = activity.ranks[own].heads[-1].execution, self.is_live()
+        execution, live = activity.ranks[own].latest.execution, self.is_live()
         lead_up = around + look_back(activity.config.detectors)
         for number in {*activity.ranks, *activity.found_at, *activity.status.missing_ranks}:
             behind = activity.has_backlog(number)

@@ -27,6 +27,10 @@ class RankProgress(Protocol):
         """The steps that the history holds, oldest first."""
 
     @property
+    def latest(self) -> StepHeader:
+        """The one that was written last."""
+
+    @property
     def steps(self) -> int:
         """How many it has taken in all."""
 
@@ -93,10 +97,10 @@ class LiveRun:
             status=engine.status,
             scanned=bool(scanner.scans) and not scanner.scanning,
             reachable=not scanner.problem,
-            queued=len(scanner.backlog),
+            queued=scanner.queued,
             found_at=scanner.found_at,
             ranks=engine.ranks,
-            has_backlog=scanner.backlog.has,
+            has_backlog=scanner.has_queued,
             is_busy=lambda parts: parts in scanner.hot and scanner.hot[parts].busy,
         )
 

@@ -168,7 +168,7 @@ class Content:
         folders = [
             key
             for key in (head.folders if head else ())
-            if head and (cursor := reader.cursor(key)) and cursor.launch in (None, head.launch)
+            if head and (cursor := reader.cursor(key)) and cursor.born <= head.born
         ]
         absent, files = "gone from the dump", {}
         try:

@@ -15,6 +15,10 @@ def graphs(root: str, catalog: Catalog) -> Graphs:
     return Graphs(root, catalog, {source.name: source.graphs for source in SOURCES})
 
 
+def named(name: str) -> Source:
+    return next(source for source in SOURCES if source.name == name)
+
+
 def recognises(name: str) -> bool:
     """Whether a file is some source's by its name alone."""
     return any(source.recognises(name) for source in SOURCES)

@@ -41,6 +41,36 @@ class Records(Struct, frozen=True):
         return [file[len(folder) + 1 :] for file in self.files if file]
 
 
+class Stretch(Struct, frozen=True, kw_only=True):
+    """Steps that follow one another, of one rank in one start of the job. It may have no rows."""
+
+    rows: Rows
+    """With `tensor`, `sequence` as the position within the step, and the statistics unless `files` has a path."""
+    iterations: NDArray[np.int64]
+    """Per row. They never fall within one `launch`; where the job's numbers do, another launch begins."""
+    times: NDArray[np.int64]
+    """Per row: when the job wrote it, in microseconds since 1970."""
+    launch: str
+    """A name for the start of the job, which no other start in the run has. Its ranks may share it."""
+    bookmark: bytes
+    """Where to go on. It must hold whatever is needed to report `problems` again."""
+    left: int = 0
+    """About how many rows can be read at once after these. The engine reads on until it is 0."""
+    rank: int | None = None
+    """None leaves it to the folder's path."""
+    whole: bool = True
+    """False if the last step may get more rows."""
+    files: list[str] | None = None
+    """Per row, where some have a tensor file to measure: its absolute path, or "". Such a file must be whole."""
+    problems: dict[str, Problem] = {}
+    """Everything that is wrong with the stream's files now, by their paths below the folder."""
+
+    @property
+    def records(self) -> Records:
+        files = [""] * len(self.rows) if self.files is None else self.files
+        return Records(self.rows, files, np.zeros(len(files), np.uint64), self.problems, iterations=self.iterations)
+
+
 def identify(rows: Rows) -> NDArray[np.uint64]:
     """Identities for records that differ in tensor or sequence."""
     return rows["sequence"].astype(np.uint64) + rows["tensor"].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)

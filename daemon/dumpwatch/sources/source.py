@@ -1,4 +1,4 @@
-"""The protocol that a source implements. Only `name`, `expected`, `layouts` and `reader` have no default."""
+"""The protocol that a source implements. It needs a name, its layouts, and a `reader` or a `stream`."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
@@ -11,7 +11,7 @@ from dumpwatch.graph.graphs import ByRank
 from dumpwatch.graph.model_graph import Capabilities
 from dumpwatch.model import Tensor
 from dumpwatch.sources.paths import Layout, Parts
-from dumpwatch.sources.records import Records
+from dumpwatch.sources.records import Records, Stretch, combine
 from dumpwatch.table import Catalog
 
 
@@ -48,6 +48,24 @@ class Reader(Protocol):
         """
 
 
+class Stream(Protocol):
+    """Reads one source's append-only files in one folder, each of which holds many steps.
+
+    The engine stores a stretch's bookmark in one transaction with its findings, and gives it back with the next call,
+    also to a new stream after a restart. So a stream's own memory is only a cache.
+    """
+
+    @property
+    def growing(self) -> tuple[str, ...]:
+        """The paths below the folder whose change means that there may be more to read."""
+
+    def claim(self, names: list[str]) -> list[str]:
+        """As for a `Reader`."""
+
+    def read(self, names: list[str], bookmark: bytes, limit: int, final: bool) -> Stretch:
+        """About `limit` rows from the bookmark on, which is empty at first. It never raises on account of a file."""
+
+
 class Operator(NamedTuple):
     """One line of an execution order."""
 
@@ -74,8 +92,13 @@ class Source(Protocol):
     def __hash__(self) -> int:
         return id(self)
 
-    def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
-        """`folder` is an absolute path."""
+    def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader | None:
+        """For files that each belong to one step. `folder` is an absolute path."""
+        return None
+
+    def stream(self, folder: str, place: Place, catalog: Catalog) -> Stream | None:
+        """For files that hold many steps, and only grow."""
+        return None
 
     def graphs(self, root: str, calls: Calls) -> ByRank:
         """The graphs of one run's ranks. By default they hold what the reader declares to the catalog."""
@@ -90,7 +113,10 @@ class Source(Protocol):
         """For `dumpwatch stats`: the records of one file, if it is this source's. May raise ConfigError."""
         if not self.recognises(name):
             return None
-        return self.reader(folder, Place(), catalog).read([name], final=True)
+        if stream := self.stream(folder, Place(), catalog):
+            return drain(stream, [name])
+        reader = self.reader(folder, Place(), catalog)
+        return reader.read([name], final=True) if reader else None
 
     def glance(self, folder: str, place: Place, names: list[str]) -> tuple[int, int] | None:
         """The first sequence and about how many records there are, where that is far cheaper than reading them."""
@@ -108,6 +134,10 @@ class Source(Protocol):
         """Whether the producer writes such a tensor only at the end of a step."""
         return False
 
+    def is_overwritten(self, tensor: Tensor) -> bool:
+        """Whether a second record of this tensor in one folder means that its file was written again."""
+        return False
+
     def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:
         """Of an iteration's files, relative to its folder: those that the producer wrote. Only they may be pruned."""
         return set()
@@ -119,3 +149,11 @@ class Source(Protocol):
     def execution_order(self, root: str, rank: int, graph: int, ran: list[Operator]) -> list[Operator]:
         """A graph's operators in the order that the producer planned, given those that were seen to run."""
         return ran
+
+
+def drain(stream: Stream, names: list[str]) -> Records:
+    """All that a stream holds now, for those who look at one folder apart from the engine."""
+    stretches = [stream.read(names, b"", 1 << 16, final=True)]
+    while stretches[-1].left:
+        stretches.append(stream.read(names, stretches[-1].bookmark, 1 << 16, final=True))
+    return combine([stretch.records for stretch in stretches])

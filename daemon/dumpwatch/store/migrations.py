@@ -23,11 +23,16 @@ def migrate(connection: sqlite3.Connection, version: int) -> None:
 
 
 def _from_1(connection: sqlite3.Connection) -> None:
-    """Tensors gain a source and a declaration. Checkpoints hold the findings of all kinds in one shape."""
+    """Tensors gain a source and a declaration. Checkpoints hold the findings of all kinds in one shape.
+
+    Steps say which lane and stint they belong to.
+    """
     connection.execute("ALTER TABLE tensors ADD COLUMN source TEXT")
     connection.execute("ALTER TABLE tensors ADD COLUMN declaration BLOB")
     connection.create_function("source_of", 1, lambda body: _source_in_1(msgpack.decode(body)))
     connection.execute("UPDATE tensors SET source = source_of(body)")
+    connection.create_function("header_of", 1, lambda body: msgpack.encode(_header_from_1(msgpack.decode(body))))
+    connection.execute("UPDATE steps SET head = header_of(head)")
     for (row,) in connection.execute("SELECT rowid FROM checkpoints").fetchall():
         (state,) = connection.execute("SELECT state FROM checkpoints WHERE rowid = ?", [row]).fetchone()
         try:
@@ -43,8 +48,23 @@ def _source_in_1(tensor: dict[str, Any]) -> str:
     return "plain" if re.fullmatch("Tensor(Dump)?", tensor["op_type"]) else "mindspore"
 
 
+def _header_from_1(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept no times of files. Made-up ones, early in 1970, keep its steps and executions in their order."""
+    folder, execution = header["folders"][0], header.get("execution", 0)
+    timed = folder.count(b"/") > 1 or folder.endswith(b"/debug_files")
+    worker = re.search(rb"proc[0-9]+$", folder)
+    return header | {
+        "lane": "timed" if timed else worker[0].decode() if worker else "",
+        "order": "timed" if timed else "numbered" if b"step" in folder else "loose",
+        "stint": -1 - execution,
+        "written": header["start"] if timed else 10**11 * (1 + execution) + header.get("ordinal", 0),
+    }
+
+
 def _checkpoint_from_1(old: dict[str, Any]) -> dict[str, Any]:
+    """It is now one stint's, so the episodes of earlier executions go. They live on as stored incidents."""
     memory = old["memory"]
+    memory["episodes"] = [each for each in memory["episodes"] if each["incident"]["execution"] == memory["execution"]]
     for episode in (*memory["episodes"], *([memory["series"]["episode"]] if memory["series"] else ())):
         if origin := episode["origin"]:
             episode |= {"position": origin["position"], "certain": origin["certain"]}
@@ -52,7 +72,9 @@ def _checkpoint_from_1(old: dict[str, Any]) -> dict[str, Any]:
         return {"memory": memory, "detectors": None}
     detectors = msgpack.decode(old["detectors"])
     for state in detectors["states"].values():
-        state["episodes"] = [{"incident": incident} for incident in state["episodes"]]
+        state["episodes"] = [
+            {"incident": incident} for incident in state["episodes"] if incident["execution"] == memory["execution"]
+        ]
     spike, drift = detectors["states"]["spike"], detectors["states"]["replica_drift"]
     spike["lead"] = spike["lead"] and {"incident": spike["lead"]}
     for finding in (*spike["episodes"], *filter(None, [spike["lead"]])):
@@ -60,6 +82,7 @@ def _checkpoint_from_1(old: dict[str, Any]) -> dict[str, Any]:
         finding["certain"] = (incident["reason"] or "").startswith("The large values arrived in the batch")
         finding["rule"] = "batch_leapt" if finding["certain"] else ""
         finding["mild"] = [incident["execution"], incident["iteration"]] in spike["mild"]
+    drift["drifts"] = [each for each in drift["drifts"] if each["finding"]["execution"] == memory["execution"]]
     drift["episodes"] = [{"incident": each["finding"], "witness": each["tensor"]} for each in drift["drifts"]]
     drift["watches"] = {(each["finding"]["execution"], each["finding"]["iteration"]): each for each in drift["drifts"]}
     return {"memory": memory, "detectors": detectors}

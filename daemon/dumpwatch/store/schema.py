@@ -3,7 +3,9 @@
 A new struct field with a default does not.
 """
 
-from msgspec import Struct, field
+from typing import Literal
+
+from msgspec import Struct
 
 from dumpwatch.table import StepHits
 
@@ -63,25 +65,47 @@ class Cursor(Struct, omit_defaults=True):
     flaws: dict[bytes, Flaw] = {}
     """The unreadable files."""
     generation: int = 0
-    launch: int | None = field(name="epoch", default=None)
+    born: int = 0
+    """For a folder with no timestamps: when the job that wrote what it holds now first did so, in microseconds."""
     size: int = 0
     """Bytes of elements checked."""
     executions: tuple[int, ...] = ()
+    bookmarks: dict[str, bytes] = {}
+    """By source: how far its stream has been read."""
+    streamed: int = 0
+    """How many records that was."""
+
+
+Order = Literal["timed", "numbered", "streamed", "loose"]
+"""What orders a lane's steps: timestamps, the numbers of their folders, a stream, or only their arrival."""
 
 
 class StepHeader(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A step without its rows."""
 
     id: int
-    launch: int = field(name="epoch")
     start: int
     end: int
+    """Timestamps, or positions among all the records of its lane."""
     iteration: int
     graph: int
     first_tensor: int
+    lane: str = ""
+    order: Order = "timed"
+    stint: int = 0
+    written: int = 0
+    found: int = 0
+    """When the job wrote it and when a scan first showed it, in microseconds since 1970."""
+    born: int = 0
+    """The latest `Cursor.born` of its folders."""
+    replaces: int = 0
+    """When the earlier step with its number was written, if it is known to have overwritten one."""
+    whole: bool = False
+    """Its source says that no more rows will come."""
     closed: bool = False
     """Its last row is one that its source writes only at the end of a step."""
     restart: bool = False
+    """It is the first of a stint."""
     execution: int = 0
     opening: tuple[int, int] = (0, 0)
     """The graph and iteration with which its execution began."""
@@ -104,6 +128,8 @@ class RankTotals(Struct):
     updated_at: float = 0.0
     previous: dict[int, tuple[bytes, int, int]] = {}
     """For change conditions: the path, part and sequence of each tensor's latest value."""
+    shifts: dict[str, int] = {}
+    """By lane: the microseconds by which its clock has been set back."""
 
 
 class WatchpointTotals(Struct):
@@ -118,9 +144,6 @@ class Progress(Struct):
     next_step: int = 0
     unreadable_total: int = 0
     watchpoints: dict[str, WatchpointTotals] = {}
-    launches: dict[int, dict[str, int]] = field(name="epochs", default_factory=dict)
-    """By rank and worker: which start of the job writes there, for formats with no timestamps."""
-    inherited: dict[int, tuple[int, int]] | None = None
-    """By rank: the launch and position of the last record that was there when the run was first seen."""
-    ranks: frozenset[int] | None = None
-    """The ranks that were watched then."""
+    vanished_at: int = 0
+    """When the run's folder, or a rank's, was last found to have gone or been emptied, in microseconds since 1970."""
+    incidents_dropped: int = 0

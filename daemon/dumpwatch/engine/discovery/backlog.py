@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from dumpwatch.engine.discovery.folder import Folder
 from dumpwatch.engine.discovery.segments import Segment
+from dumpwatch.sources.source import Place
 
 MAX_HELD = 150_000
 """Past this many records, only a folder's place in the queue is kept, and it is read again when its turn comes."""
 
 Key = tuple[int, int, int]
+LAST = 1 << 62
 
 
 class Backlog:
@@ -27,6 +29,8 @@ class Backlog:
         self._heaps: dict[int, list[tuple[Key, int, Folder]]] = {}
         self._turns: deque[int] = deque()
         self._serial = itertools.count()
+        self._lanes: dict[str, int] = {}
+        """Numbered as they are found. A rank's lanes are handed out one after another."""
 
     def __len__(self) -> int:
         return self._held + self._parked_records
@@ -46,9 +50,9 @@ class Backlog:
             self._held += sum(len(segment.rows) for segment in segments)
             own = self._segments.setdefault(folder, [])
             own += segments
-            own.sort(key=lambda segment: segment.key)
+            own.sort(key=lambda segment: self._key(segment.place, segment.start))
             own.reverse()
-            self._enter(folder, own[-1].place.rank, own[-1].key)
+            self._enter(folder, own[-1].place, own[-1].start)
 
     def relieve(self, folder: Folder) -> None:
         """Park a folder if too much is held. None of its records may be out for examination."""
@@ -57,9 +61,9 @@ class Backlog:
             self._held -= count
             self._park(folder, count)
 
-    def add_unread(self, folder: Folder, rank: int, key: Key, count: int) -> None:
+    def add_unread(self, folder: Folder, place: Place, start: int, count: int) -> None:
         """Park a folder that holds about `count` records."""
-        self._enter(folder, rank, key)
+        self._enter(folder, place, start)
         self._park(folder, count)
 
     def _park(self, folder: Folder, count: int) -> None:
@@ -88,7 +92,13 @@ class Backlog:
                 del self._heaps[self._turns.popleft()]
         return taken
 
-    def _enter(self, folder: Folder, rank: int, key: Key) -> None:
+    def _key(self, place: Place, start: int) -> Key:
+        """Loose files come last, so that they join a step of the dump beside which they lie."""
+        is_loose = place.iteration is None and not place.timed
+        return LAST if is_loose else self._lanes.setdefault(place.worker, len(self._lanes)), start, place.iteration or 0
+
+    def _enter(self, folder: Folder, place: Place, start: int) -> None:
+        rank, key = place.rank, self._key(place, start)
         if rank not in self._heaps:
             self._heaps[rank] = []
             self._turns.append(rank)
@@ -115,7 +125,7 @@ class Backlog:
         heapq.heappop(heap)
         self._held -= len(segment.rows)
         if own:
-            self._enter(folder, own[-1].place.rank, own[-1].key)
+            self._enter(folder, own[-1].place, own[-1].start)
         else:
             del self._segments[folder], self._keys[folder]
         return folder, segment

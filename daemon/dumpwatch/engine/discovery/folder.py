@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery import cursors
-from dumpwatch.engine.discovery.segments import Segment, cut, position
+from dumpwatch.engine.discovery.segments import Segment, cut, cut_stretch, position
 from dumpwatch.errors import printable
 from dumpwatch.files import Problem, folder_stamp, stamp_if_there
 from dumpwatch.sources import layouts
@@ -67,8 +67,14 @@ class Folder:
         """Whether the cursor needs storing."""
         self.seen = cursor.stamp
         self.seen_at = 0.0
+        self.streams: dict[str, int] = {}
+        """By source: about how many rows its stream has to give, for those that may have any."""
+        self._problems: dict[str, dict[str, Problem]] = {}
+        """As each stream last gave them, and under "" as the other readers did."""
+        self.found = 0
+        """When the scan that last found records here began, in microseconds since 1970."""
         self.found_in = 0
-        """The scan that last found records here."""
+        """The number of that scan."""
         self.confirm_at: float | None = None
         self.final = True
         """Whether the reader has been told that the folder has settled."""
@@ -85,7 +91,10 @@ class Folder:
 
     @property
     def busy(self) -> bool:
-        return bool(self.queued or self.waiting or self.troubles or self.stale or self.confirm_at is not None)
+        return (
+            bool(self.queued or self.streams or self.waiting or self.troubles or self.stale)
+            or self.confirm_at is not None
+        )
 
     def has_changed(self, now: float, exact: bool) -> bool:
         """Whether the folder needs listing; `exact` says that nobody is writing. Raises OSError."""
@@ -98,6 +107,12 @@ class Folder:
             self.confirm_at = None
             return True
         return False
+
+    def is_as_seen(self) -> bool:
+        try:
+            return folder_stamp(os.fsencode(self.path), self.cursor.growing) == self.seen
+        except OSError:
+            return True
 
     def path_of(self, name: bytes) -> bytes:
         return os.path.join(os.fsencode(self.path), name)
@@ -112,23 +127,20 @@ class Folder:
     def start_over(self) -> None:
         """Make the next `read` return all that is not done. The caller discards what is queued."""
         self._reader, self._names, self.queued, self.waiting, self.stale = None, set(), 0, [], False
+        self.streams = {}
 
     def name_of(self, file: str) -> bytes:
         return os.fsencode(file.removeprefix(self.path).lstrip("/"))
 
-    def glance(self, names: list[str]) -> tuple[tuple[int, int, int], int] | None:
-        """The key of the first segment and about how many records there are, if reading them can be put off."""
+    def glance(self, names: list[str]) -> tuple[int, int] | None:
+        """The position of the first record and about how many there are, if reading them can be put off."""
         assert self.place
         glances = (source.glance(self.path, self.place, names) for source in self.place.sources)
         sequence, count = next(filter(None, glances), (0, 0))
-        if not count:
-            return None
-        if not self.place.timed:
-            self._follow_restarts(self.place, rewritten=False)
-        return (self.cursor.launch or 0, position(self.place, sequence), self.place.iteration or 0), count
+        return (position(self.place, sequence), count) if count else None
 
-    def read(self, names: list[str], now: float, final: bool, live: bool) -> list[Segment]:
-        """The records of this listing that are new. `live` says that they came while we watched."""
+    def read(self, names: list[str], now: float, final: bool) -> list[Segment]:
+        """The records of this listing that are new, but for those of streams."""
         place, cursor = self.place, self.cursor
         assert place
         if any(name[0] != "." for name in self._names.difference(names)):
@@ -137,27 +149,60 @@ class Folder:
             self.start_over()
         anew = self._reader is None
         self._reader = self._reader or FolderReader(self.path, place, self._catalog)
-        records = self._reader.read(names, final)
+        records = self._reader.read_files(names, final)
         self._names = set(names)
-        growing = tuple(map(os.fsencode, self._reader.growing))
-        if growing != cursor.growing:
-            cursor.growing, self.changed = growing, True
-        self._note_problems(records.problems, now)
+        self.streams = dict.fromkeys(self._reader.streams, 1)
+        self._note_state("", records.problems, now)
         self._resumed = bool(cursor.identities or cursor.summary) if anew else self._resumed
         rewritten = self._catch_up(place, records, anew)
         if not place.timed and (records.files or rewritten):
-            self._follow_restarts(place, rewritten, live)
-            cursor.generation = records.generation or (0 if rewritten else cursor.generation)
+            self._note_birth(records, rewritten)
         wanted = np.ones(len(records.files), bool)
         if self._resumed:
             wanted = ~np.isin(records.identities, cursors.listed(cursor))
         segments = []
-        if anew and (self.troubles or cursor.flaws) and (again := self._second_tries(place, records, wanted)).any():
-            segments = [replace(each, asks={}) for each in cut(records, again, place, cursor.launch or 0)]
+        troubled = anew and not self.streams and (self.troubles or cursor.flaws)
+        if troubled and (again := self._second_tries(place, records, wanted)).any():
+            segments = [replace(each, asks={}) for each in cut(records, again, place)]
             wanted &= ~again
-        segments += cut(records, wanted, place, cursor.launch or 0)
-        self.queued += sum(len(segment.rows) for segment in segments)
+        segments += cut(records, wanted, place)
+        for segment in segments:
+            segment.born = cursor.born
+            segment.written = segment.start if place.timed else max(self._written(segment.files), cursor.born)
+            self.queued += len(segment.rows)
+        if segments:
+            segments[0].rewritten = rewritten and place.iteration is None
         return segments
+
+    def read_stream(self, limit: int, now: float) -> list[Segment]:
+        """The next stretch of one of the streams. It must be examined before the cursor is stored."""
+        assert self._reader and self.place
+        source, cursor = next(iter(self.streams)), self.cursor
+        before = cursor.bookmarks.get(source, b"")
+        stretch = self._reader.read_stream(source, before, limit, self.final)
+        del self.streams[source]
+        if stretch.bookmark != before:
+            cursor.bookmarks[source], self.changed = stretch.bookmark, True
+            self.streams |= {source: stretch.left} if stretch.left else {}
+        self._note_state(source, stretch.problems, now)
+        self.queued += len(stretch.rows)
+        return cut_stretch(stretch, self.place)
+
+    def _note_birth(self, records: Records, rewritten: bool) -> None:
+        cursor = self.cursor
+        cursor.generation = records.generation or (0 if rewritten else cursor.generation)
+        if rewritten or not (cursor.born or self._resumed):
+            # Two versions within one tick of the file system's clock must still differ.
+            cursor.born, self.changed = max(self._written(records.files[:1]), cursor.born + 1), True
+
+    def _written(self, files: list[str]) -> int:
+        """When records with no timestamps were written: by their file of statistics, or else by most of their files."""
+        assert self.place
+        names = (name for source in self.place.sources for name in source.statistics_files if name in self._names)
+        name = next(names, None)
+        file = os.path.join(self.path, name) if name else files[len(files) // 2] if files else ""
+        stamp = stamp_if_there(file or self.path)
+        return stamp.modified // 1000 if stamp else 0
 
     def _second_tries(self, place: Place, records: Records, wanted: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Forget the troubles of files that are gone, and mark the unreadable ones that must not begin an iteration."""
@@ -185,35 +230,32 @@ class Folder:
                 cursor.identities, self.changed = records.identities[present].tobytes(), True
         if place.iteration is None:
             return other
-        rewritten = other or records.rewritten or (bool(cursor.generation) and not exact)
+        rewritten = other or records.rewritten or (bool(cursor.generation) and not exact) or self._has_returned(records)
         if rewritten:
             cursors.forget(cursor)
         return rewritten
 
-    def _note_problems(self, problems: dict[str, Problem], now: float) -> None:
-        current = {os.fsencode(name): problem for name, problem in problems.items() if problem.kind != "gone"}
+    def _has_returned(self, records: Records) -> bool:
+        """Whether it was deleted and written anew. One seed gives the same values, so only the times tell."""
+        vanished_at = self._progress.vanished_at
+        return bool(records.files) and 0 < self.cursor.born < vanished_at < self._written(records.files)
+
+    def _note_state(self, stream: str, problems: dict[str, Problem], now: float) -> None:
+        """Take note of which files grow and which are faulty, after a read."""
+        assert self._reader
+        growing = tuple(map(os.fsencode, self._reader.growing))
+        if growing != self.cursor.growing:
+            self.cursor.growing, self.changed = growing, True
+        self._problems[stream] = problems
+        if any(source not in self._problems for source in self.streams):
+            return  # a flaw that only a stream knows of must not be taken for mended
+        every = (each for own in self._problems.values() for each in own.items())
+        current = {os.fsencode(name): problem for name, problem in every if problem.kind != "gone"}
         for name in self.reported - current.keys():
             self.clear(name)
         self.reported = set(current)
         for name, problem in current.items():
             self.note(name, problem, now)
-
-    def _follow_restarts(self, place: Place, rewritten: bool, live: bool = False) -> None:
-        """Where records have no timestamps, a new worker or a rewritten file shows that the job started again."""
-        cursor, worker = self.cursor, place.worker
-        launches = self._progress.launches.setdefault(place.rank, {})
-        newest = max(launches.values(), default=0)
-        if place.iteration is None:  # loose files belong to whichever job runs now
-            if rewritten:
-                newest = launches[worker] = newest + 1
-            cursor.launch = newest
-            return
-        if worker not in launches or (rewritten and cursor.launch == launches[worker]):
-            launches[worker] = newest + bool(launches)
-        elif live and cursor.launch is None:  # it still writes, so the later worker runs beside it
-            launches[worker] = newest
-        if rewritten or cursor.launch is None:
-            cursor.launch, self.changed = launches[worker], True
 
     def finish(self, segment: Segment, execution: int, size: int, failed: Sequence[int], clock: Clock) -> None:
         """Mark a segment as examined, all but its `failed` rows."""
@@ -222,7 +264,12 @@ class Folder:
         if len(failed) == len(segment.rows):
             return
         good = np.delete(np.arange(len(segment.rows)), failed) if failed else slice(None)
-        cursors.add(cursor, segment.identities[good], int(segment.rows["sequence"][good][-1]), segment.files.count(""))
+        if segment.streamed:
+            cursor.streamed += len(segment.rows)
+        else:
+            cursors.add(
+                cursor, segment.identities[good], int(segment.rows["sequence"][good][-1]), segment.files.count("")
+            )
         cursor.size += size
         if execution not in cursor.executions:
             cursor.executions += (execution,)

@@ -55,7 +55,7 @@ class Scanner:
         self.scans = 0
         """How many have ended."""
         self.ends: dict[int, tuple[int, int]] = {}
-        """By rank: the launch and position of the last record found."""
+        """By rank: the time and position of the last record found."""
         self.found_at: dict[int, float] = {}
         self._store = store
         self._ranks = ranks
@@ -67,6 +67,7 @@ class Scanner:
         self._retry: set[Parts] = set()
         self._forgotten: set[Parts] = set()
         self._touched: set[Folder] = set()
+        self._streaming: set[Folder] = set()
         self._now = 0.0
         self._clock = clock
         self._began = (0.0, 0)
@@ -102,6 +103,50 @@ class Scanner:
             self._visit(self._todo.pop())
         self.scans += not self._todo
 
+    @property
+    def queued(self) -> int:
+        """About how many records have been found and wait to be examined."""
+        return len(self.backlog) + sum(left for folder in self._streaming for left in folder.streams.values())
+
+    def has_queued(self, rank: int) -> bool:
+        return self.backlog.has(rank) or any(layouts.rank_of(each.parts) in (rank, None) for each in self._streaming)
+
+    def take(self, limit: int) -> list[tuple[Folder, Segment]]:
+        """The next batch, of about `limit` records from the backlog and as many from streams."""
+        batch = self.backlog.take(limit)
+        # Where one writer has several folders, each is read to its end before the next. Writers share the batch.
+        firsts: dict[object, Folder] = {}
+        for folder in sorted(self._streaming, key=lambda folder: _by_number(folder.parts)):
+            if folder.place and folder.streams and self.hot.get(folder.parts) is folder:
+                firsts.setdefault((folder.place.rank, folder.place.worker), folder)
+        for folder in firsts.values():
+            segments = folder.read_stream(max(limit // len(firsts), 1), self._now)
+            self.touch(folder)
+            if segments and self._is_ours(segments[0].place.rank):
+                self._note_find(folder, segments[-1])
+                batch += [(folder, segment) for segment in segments]
+            else:
+                folder.queued -= sum(len(segment.rows) for segment in segments)
+            self._give_up_on_settled(folder)
+        self._streaming = {each for each in self._streaming if each.streams and self.hot.get(each.parts) is each}
+        return batch
+
+    def is_done(self, key: bytes) -> bool:
+        """Whether all that a folder holds at this very moment has been examined."""
+        folder = self.hot.get(parts_of(key))
+        return folder is None or (not (folder.queued or folder.troubles) and folder.is_as_seen())
+
+    def exists(self, key: bytes) -> bool:
+        return os.path.exists(os.path.join(os.fsencode(self.root), key))
+
+    def relabel(self, key: bytes, old: int, new: int) -> None:
+        """A step in this folder has turned out to belong to another execution."""
+        folder = self.hot.get(parts_of(key))
+        cursor = folder.cursor if folder else None if self._finished else self._store.cursor(key)
+        if cursor and old in cursor.executions:
+            cursor.executions = tuple(new if each == old else each for each in cursor.executions)
+            self._store.put_cursor(key, cursor)
+
     def pin(self, rank: int, first: Iterable[bytes], current: Iterable[bytes], iteration: int) -> None:
         """Keep hot the folders that a restart would reuse first, and those that follow the current ones."""
         folders = list(map(parts_of, current))
@@ -113,7 +158,7 @@ class Scanner:
 
     def has_moved_on(self, segment: Segment) -> bool:
         """Whether a record later than the segment's last has been found."""
-        return self.ends[segment.place.rank] > (segment.launch, segment.end)
+        return segment.streamed or self.ends[segment.place.rank] > (segment.written, segment.end)
 
     def is_settled(self, since: float) -> bool:
         return self._finished or self._now - since >= self.settle_seconds
@@ -236,12 +281,15 @@ class Scanner:
             folder.queued += sum(len(segment.rows) for segment in folder.waiting)
             self.backlog.add(folder, folder.waiting)
             folder.waiting = []
-        for name in folder.reported:
-            if (trouble := folder.troubles.get(name)) and self.is_settled(max(trouble.since, folder.seen_at)):
-                folder.give_up(name)
+        self._give_up_on_settled(folder)
         self.backlog.relieve(folder)
         self.touch(folder)
         return None
+
+    def _give_up_on_settled(self, folder: Folder) -> None:
+        for name in folder.reported:
+            if (trouble := folder.troubles.get(name)) and self.is_settled(max(trouble.since, folder.seen_at)):
+                folder.give_up(name)
 
     def _wake(self, parts: Parts) -> Folder | None:
         if parts in self._forgotten or parts[: len(self._within)] != self._within[: len(parts)]:
@@ -263,9 +311,9 @@ class Scanner:
             self.backlog.add(folder, segments)
 
     def _read_again(self, folder: Folder) -> list[Segment]:
-        return self._read(folder, self.is_settled(folder.seen_at), again=True)
+        return self._read(folder, self.is_settled(folder.seen_at))
 
-    def _read(self, folder: Folder, final: bool, again: bool = False) -> list[Segment]:
+    def _read(self, folder: Folder, final: bool) -> list[Segment]:
         self.touch(folder)
         try:
             names = os.listdir(folder.path)
@@ -281,23 +329,31 @@ class Scanner:
         segments = []
         if folder.place and self._is_ours(folder.place.rank) and len(folder.parts) >= len(self._within):
             if self._finished and self.backlog.full and not folder.known and (unread := folder.glance(names)):
-                self.backlog.add_unread(folder, folder.place.rank, *unread)
+                self.backlog.add_unread(folder, folder.place, *unread)
             else:
-                segments = folder.read(
-                    names, self._now, final, live=self.scans > 0 and not self._finished and not again
-                )
+                segments = folder.read(names, self._now, final)
         if segments:
-            rank, last = segments[-1].place.rank, (segments[-1].launch, segments[-1].end)
-            self.ends[rank] = max(self.ends.get(rank, last), last)
-            self.found_at[rank] = self._now
-        if (segments or not folder.known) and not self._is_trunk(folder.parts):
+            self._note_find(folder, segments[-1])
+        elif not folder.known:
+            self._keep_hot(folder)
+        if folder.streams:
+            self._streaming.add(folder)
+        return segments
+
+    def _note_find(self, folder: Folder, last: Segment) -> None:
+        rank, end = last.place.rank, (last.written, last.end)
+        self.ends[rank] = max(self.ends.get(rank, end), end)
+        self.found_at[rank], folder.found = self._now, self._began[1] // 1000
+        self._keep_hot(folder)
+
+    def _keep_hot(self, folder: Folder) -> None:
+        if not self._is_trunk(folder.parts):
             folder.known = True
             recent = self._recent.setdefault(layouts.rank_of(folder.parts), OrderedDict())
             recent[folder.parts] = None
             recent.move_to_end(folder.parts)
             if len(recent) > RECENT:
                 recent.popitem(last=False)
-        return segments
 
     def _branch(self, folder: Folder, names: list[str]) -> None:
         before, folder.children = folder.children, set(names)
@@ -315,11 +371,13 @@ class Scanner:
         why = f"{error.strerror}; {_REMEDY}" if isinstance(error, PermissionError) else str(error.strerror)
         folder.seen, folder.confirm_at = (), None
         if not folder.parts:
+            if missing and not self.problem:
+                self._note_vanishing()
             self.problem = f"{printable(self.root)}: {why}{'; waiting for the job to create it' if missing else ''}"
             self.blocked = not missing
             self._todo.clear()
             for each in self.hot.values():
-                if each.queued:
+                if each.queued or each.streams:
                     self.backlog.discard(each)
                     each.seen = ()
         elif missing:
@@ -330,9 +388,13 @@ class Scanner:
             self.hot[folder.parts] = folder
             self.touch(folder)
 
+    def _note_vanishing(self) -> None:
+        self._store.progress.vanished_at = self._clock.wall_ns() // 1000
+        self._store.touch()
+
     def _forget(self, folder: Folder) -> None:
         self.backlog.discard(folder)
-        self.hot.pop(folder.parts, None)
+        was_hot = self.hot.pop(folder.parts, None) is not None
         if parent := self.hot.get(folder.parts[:-1]):
             parent.children.discard(folder.parts[-1])
         # A run or rank that was moved away or unmounted may come back, and must not be counted twice.
@@ -340,6 +402,8 @@ class Scanner:
         if folder.known and _holds_something(os.path.join(self.root, *anchor)):
             self._store.drop_cursors(folder.key)
             self._forgotten.add(folder.parts)
+        elif was_hot:
+            self._note_vanishing()
         for key in [key for key in self.flaws if (key + b"/").startswith(folder.key + b"/")]:
             del self.flaws[key]
 

@@ -9,63 +9,94 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch import table
-from dumpwatch.sources.records import NO_ITERATION, Records
+from dumpwatch.engine.launches.stint import PAUSE
+from dumpwatch.sources.records import NO_ITERATION, Records, Stretch
 from dumpwatch.sources.source import Place
+from dumpwatch.store.schema import Order
 from dumpwatch.table import Rows
 from dumpwatch.tensorfiles.jobs import Ask
-
-PAUSE = 1_000_000
-"""In microseconds: a job cannot restart faster than this."""
 
 POSITION_BITS = 28
 
 
-class Segment(Struct, frozen=True, kw_only=True):
+class Segment(Struct, kw_only=True):
     """Records of one folder, in order of sequence, among which no tensor repeats."""
 
     rows: Rows
     files: list[str]
     identities: NDArray[np.uint64]
     place: Place
-    launch: int
+    start: int
+    end: int
+    """The positions of its first and last record."""
+    written: int = 0
+    """When the job wrote it, in microseconds since 1970."""
+    born: int = 0
+    """Its folder's, as the cursor has it."""
+    rewritten: bool = False
+    """In a folder with no iterations: whether the job has begun its files again with this segment."""
+    streamed: bool = False
+    whole: bool = False
+    """Whether its stream says that it ends its step."""
     asks: dict[int, Ask] | None = None
     """Set on a second try: what was asked the first time."""
 
     @property
-    def start(self) -> int:
-        return position(self.place, int(self.rows["sequence"][0]))
+    def order(self) -> Order:
+        if self.streamed:
+            return "streamed"
+        return "timed" if self.place.timed else "loose" if self.place.iteration is None else "numbered"
 
     @property
-    def end(self) -> int:
-        return position(self.place, int(self.rows["sequence"][-1]))
-
-    @property
-    def key(self) -> tuple[int, int, int]:
-        return self.launch, self.start, self.place.iteration or 0
+    def lane(self) -> str:
+        """The name of its writer within its rank."""
+        return "timed" if self.place.timed else self.place.worker
 
     def part(self, start: int, stop: int | None) -> "Segment":
         span = slice(start, stop)
-        return replace(self, rows=self.rows[span], files=self.files[span], identities=self.identities[span])
+        sequences = self.rows["sequence"][span]
+        return replace(
+            self,
+            rows=self.rows[span],
+            files=self.files[span],
+            identities=self.identities[span],
+            start=position(self.place, int(sequences[0])),
+            end=position(self.place, int(sequences[-1])),
+            rewritten=self.rewritten and not start,
+        )
 
 
 def position(place: Place, sequence: int) -> int:
-    """Where a record stands among all those of its rank and launch."""
+    """Where a record stands among all those of its lane."""
     return sequence if place.timed else (place.iteration or 0) << POSITION_BITS | sequence
 
 
-def cut(records: Records, wanted: NDArray[np.bool_], place: Place, launch: int) -> list[Segment]:
+def cut(records: Records, wanted: NDArray[np.bool_], place: Place) -> list[Segment]:
     """The `wanted` records, cut wherever another step may have begun."""
     chosen = wanted.nonzero()[0]
     if records.iterations is None or not len(chosen):
-        return _cut(records, chosen, place, launch)
+        return _cut(records, chosen, place)
     chosen = chosen[records.iterations[chosen].argsort(kind="stable")]
     iterations, starts = np.unique(records.iterations[chosen], return_index=True)
     places = [place if each == NO_ITERATION else replace(place, iteration=each) for each in iterations.tolist()]
     steps = zip(np.split(chosen, starts[1:]), places, strict=True)
-    return [segment for own, where in steps for segment in _cut(records, own, where, launch)]
+    return [segment for own, where in steps for segment in _cut(records, own, where)]
 
 
-def _cut(records: Records, chosen: NDArray[np.intp], place: Place, launch: int) -> list[Segment]:
+def cut_stretch(stretch: Stretch, place: Place) -> list[Segment]:
+    """The steps of a stream, which are all in the lane of their launch."""
+    rank = place.rank if stretch.rank is None else stretch.rank
+    place = replace(place, rank=rank, timed=False, worker=stretch.launch)
+    segments = cut(stretch.records, np.ones(len(stretch.rows), bool), place)
+    iterations, firsts = np.unique(stretch.iterations, return_index=True)
+    times = dict(zip(iterations.tolist(), stretch.times[firsts].tolist(), strict=True))
+    for segment in segments:
+        segment.written, segment.streamed = times[segment.place.iteration], True
+        segment.whole = stretch.whole or segment.place.iteration != segments[-1].place.iteration
+    return segments
+
+
+def _cut(records: Records, chosen: NDArray[np.intp], place: Place) -> list[Segment]:
     if not len(chosen):
         return []
     order = chosen[records.rows["sequence"][chosen].argsort(kind="stable")]
@@ -75,7 +106,8 @@ def _cut(records: Records, chosen: NDArray[np.intp], place: Place, launch: int) 
         order = order[np.lexsort((np.array(created), sequences))]
     rows = table.pick(records.rows, order)
     files = [records.files[index] for index in order.tolist()]
-    whole = Segment(rows=rows, files=files, identities=records.identities[order], place=place, launch=launch)
+    start, end = position(place, int(sequences[0])), position(place, int(sequences[-1]))
+    whole = Segment(rows=rows, files=files, identities=records.identities[order], place=place, start=start, end=end)
     edges = _edges(rows["tensor"], rows["sequence"])
     return [whole.part(*span) for span in pairwise([0, *edges, len(rows)])] if edges else [whole]
 

@@ -46,8 +46,8 @@ def thin(ranks: Iterable[Rank], incidents: Sequence[Incident], settings: History
     candidates = [
         (rank, head)
         for rank in ranks
-        for head in rank.heads[: rank.replayable_from]
-        if not head.restart and (rank.number, head.execution, head.iteration) not in guarded
+        for head in rank.dispensable()
+        if (rank.number, head.execution, head.iteration) not in guarded
     ]
     doomed: dict[Rank, set[int]] = {}
     for rank, head in sorted(candidates, key=lambda pair: worth(*pair)):

@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from dumpwatch import kinds
 from dumpwatch.errors import ConfigError
 from dumpwatch.findings import Finding
 from dumpwatch.graph import Graphs
 from dumpwatch.incidents.detectors import memory, trends
-from dumpwatch.incidents.detectors.detector import Detector, Limits
+from dumpwatch.incidents.detectors.detector import Detector, Limits, State
 from dumpwatch.incidents.detectors.frame import Frame, Index, Parts
 from dumpwatch.model import Trends
 from dumpwatch.settings import convert, nearest
-from dumpwatch.table import Catalog, Step
+from dumpwatch.table import Step
 
 Settings = Mapping[str, Limits]
 """The `[detectors]` table: the limits of every detector, by its kind."""
@@ -44,29 +45,27 @@ def look_back(settings: Settings) -> int:
 class Checkpoint(Struct):
     """What the detectors remember of one rank. Each state is packed apart, so that one may change its shape alone."""
 
-    execution: int
     trends: Trends
     states: dict[str, Raw]
 
 
 class Detectors:
-    """All the detectors of one run."""
+    """All the detectors of one launch."""
 
-    def __init__(self, catalog: Catalog, graphs: Graphs, settings: Settings) -> None:
+    def __init__(self, index: Index, graphs: Graphs, settings: Settings) -> None:
         self._graphs = graphs
-        self._index = Index(catalog)
-        self._detectors = {kind: make(catalog, settings[kind]) for kind, make in _classes().items()}
+        self._index = index
+        self._detectors = {kind: make(index.catalog, settings[kind]) for kind, make in _classes().items()}
         self._parts: dict[int, Parts] = {}
-        self._executions: dict[int, int] = {}
         self._trends: dict[int, Trends] = {}
+        self._unproven: dict[int, list[str]] = {}
+        """By rank: the kinds whose inherited fault no training step has had the chance to show."""
 
     def settle(self, step: Step) -> None:
         """Take in a rank's next step."""
         rank = step.rank
-        if self._executions.get(rank) != step.execution:
-            self._executions[rank], self._trends[rank] = step.execution, Trends()
-            for detector in self._detectors.values():
-                detector.start_afresh(rank)
+        if rank not in self._trends:
+            self._begin(rank)
         if not len(step.rows):
             return
         graph, parts = self._graphs.of(rank), self._parts.get(rank)
@@ -76,10 +75,45 @@ class Detectors:
         with np.errstate(all="ignore"):  # NaN stands for unknown throughout
             frame = Frame(step, self._index, graph, parts)
             if frame.training:
+                self._vet_inheritance(frame)
                 self._trends[rank] = trends.advance(self._trends[rank], frame)
                 for detector in self._detectors.values():
                     if detector.limits.enable:
                         detector.look(frame, detector.states[rank])
+
+    def _begin(self, rank: int) -> None:
+        self._trends[rank] = Trends()
+        for detector in self._detectors.values():
+            detector.start_afresh(rank)
+
+    def states(self, rank: int) -> list[State]:
+        return [detector.states[rank] for detector in self._detectors.values() if rank in detector.states]
+
+    def lasting(self, rank: int) -> list[str]:
+        """The kinds that are open on a rank, and that a checkpoint of the model would keep."""
+        return [
+            kind
+            for kind, detector in self._detectors.items()
+            if kinds.of(kind).effect in ("damage", "symptom")
+            and rank in detector.states
+            and detector.states[rank].is_open
+        ]
+
+    def inherit(self, rank: int, earlier: "Detectors") -> None:
+        """Before a rank's first step: go on from where its lasting faults stood in an earlier launch."""
+        self._begin(rank)
+        self._unproven[rank] = earlier.lasting(rank)
+        for kind in self._unproven[rank]:
+            state = earlier._detectors[kind].states[rank]
+            self._detectors[kind].restore(rank, Raw(memory.encode(replace(state, episodes=state.episodes[-1:]))))
+
+    def _vet_inheritance(self, frame: Frame) -> None:
+        """A job that lacks the node of an inherited fault has another model."""
+        for kind in self._unproven.pop(frame.step.rank, ()):
+            detector, calls = self._detectors[kind], frame.graph.calls
+            incident = detector.states[frame.step.rank].episodes[-1].incident
+            if not (calls.call[frame.rows["tensor"]] == calls.named(incident.graph, incident.node)).any():
+                detector.start_afresh(frame.step.rank)
 
     def findings(self) -> list[Finding]:
         """The latest episodes of every detector, open and closed."""
@@ -89,19 +123,19 @@ class Detectors:
         return self._trends.get(rank, Trends())
 
     def checkpoint(self, rank: int) -> Checkpoint | None:
-        if rank not in self._executions:
+        if rank not in self._trends:
             return None
         states = {kind: Raw(memory.encode(detector.checkpoint(rank))) for kind, detector in self._detectors.items()}
-        return Checkpoint(self._executions[rank], self._trends[rank], states)
+        return Checkpoint(self._trends[rank], states)
 
     def restore(self, rank: int, checkpoint: Checkpoint | None) -> None:
         """Go back to a checkpoint, or to the beginning. Raises msgspec.DecodeError."""
         for kind, detector in self._detectors.items():
             detector.restore(rank, checkpoint.states.get(kind) if checkpoint else None)
+        self._unproven.pop(rank, None)
         if checkpoint:
-            self._executions[rank], self._trends[rank] = checkpoint.execution, checkpoint.trends
+            self._trends[rank] = checkpoint.trends
         else:
-            self._executions.pop(rank, None)
             self._trends.pop(rank, None)
 
     def reconfigure(self, settings: Settings) -> None:

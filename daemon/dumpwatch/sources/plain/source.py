@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from dumpwatch.model import Tensor
 from dumpwatch.sources.paths import LOOSE, Layout
 from dumpwatch.sources.plain import reader
 from dumpwatch.sources.records import Records
@@ -24,6 +25,9 @@ class Plain(Source):
 
     def read_file(self, folder: str, name: str, catalog: Catalog) -> Records | None:
         return None  # a single tensor file is read as it is, whatever its name
+
+    def is_overwritten(self, tensor: Tensor) -> bool:
+        return tensor.op_type == reader.NAMED
 
     def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:
         """A tensor file with a name of the user's choosing is checked, but it may as well be a checkpoint."""
