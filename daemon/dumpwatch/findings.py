@@ -7,23 +7,27 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dumpwatch import kinds
-from dumpwatch.model import Incident
+from dumpwatch.model import Incident, Observation
 
 Family = Literal[
-    "harm",  # reached the loss, applied gradients or weights
+    "harm",  # it lasts: in weights, optimizer state or running statistics, or in the loss step after step
+    "loss",  # reached the loss, and nothing that lasts so far
+    "zeros",  # turned into zeros
+    "metric",  # reached only a number that nothing else uses
     "unknown",  # the dump cannot show what became of it
     "doubtful",  # the same, for minus infinity that was always there and may be a mask
-    "new",  # absorbed, but new to the run
-    "absorbed",
+    "absorbed",  # by a guard, as a rule
     "mask",
     "buffer",
-    "skipped",  # by a loss scaler
+    "skipped",  # in gradients that were not applied
     "stalled",  # skipped again and again
     "pending",  # in a step that is not over
     "other",  # not about non-finite values
 ]
 GATHERED: tuple[Family, ...] = ("mask", "buffer", "absorbed", "skipped", "doubtful")
 """Each of these has one incident for all its nodes in one execution, and never joins a fault."""
+CONTAINED: tuple[Family, ...] = ("zeros", "metric")
+"""Warnings about a value that was seen to end, so that it spreads neither to other ranks nor to later steps."""
 
 MAX_EPISODES = 40
 """Of one tracker. Older ones live on as stored incidents."""
@@ -35,12 +39,23 @@ FORGET_STEPS = 20
 """Clean steps after which an episode closes although the tensor that showed it was not dumped again."""
 
 
+class Elements(Struct, frozen=True):
+    """The first bad tensor, for reading its file if the finding becomes one that a person looks at."""
+
+    seen: Observation
+    folders: tuple[str, ...]
+    axes: tuple[str, ...]
+    """A noun for a position along each axis, such as `sample`."""
+
+
 class Origin(Struct, frozen=True, kw_only=True):
     """Where a value began, in pieces from which the summary can be worded again as its outcome changes."""
 
     incident: Incident
     began: str = ""
     """The first half of the summary."""
+    ending: str = ""
+    """The second half, as its own step showed it."""
     caveat: str = ""
     tensor: int = -1
     position: int = 0
@@ -49,6 +64,15 @@ class Origin(Struct, frozen=True, kw_only=True):
     """These three become the finding's."""
     hopeless: bool = False
     """It would not be finite under any loss scale."""
+    scaled: bool = False
+    """The job has a loss scaler."""
+    kept: bool = False
+    """It was first seen in running statistics or optimizer state, as `began` says."""
+    normalised: bool = False
+    """It went into a normalisation that may have running statistics."""
+    first: bool = False
+    """It began in the launch's first dumped step, so there may be no checkpoint to go back to."""
+    elements: Elements | None = None
 
 
 class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -67,6 +91,10 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     origin: Origin | None = None
     witness: int = -1
     """The tensor whose return to normal shows recovery; -1 for any step that is clean."""
+    located: bool = False
+    """The origin's elements have been read, or could not be."""
+    evaluating: bool = False
+    """It showed in evaluation, so a training step proves nothing about it."""
     harm: int = 0
     """The marks of what was harmed."""
     first_step: int = 0
@@ -83,8 +111,14 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def continued(self, step: int, iteration: int, hits: int) -> "Finding":
         old = self.incident
-        incident = replace(old, state="open", last_iteration=max(old.last_iteration, iteration), hits=old.hits + hits)
+        last = max(old.last_iteration, iteration)
+        incident = replace(old, state="open", last_iteration=last, recovered_iteration=None, hits=old.hits + hits)
         return replace(self, incident=incident, last_step=step)
+
+    def told(self, sentence: str) -> "Finding":
+        """With one more sentence in its story."""
+        story = self.incident.story
+        return self if sentence in story else self.revised(story=(*story, sentence))
 
     def closed(self) -> "Finding":
         return self.revised(state="closed") if self.is_open else self

@@ -32,6 +32,19 @@ class Kind(NamedTuple):
         return self.effect != "progress"
 
 
+ADVICE = {
+    "operator_overflow": "Run this operator in a wider type, or make its inputs smaller.",
+    "spike": "See in `dumpwatch history loss` whether the loss came back. If not, resume from before the spike.",
+    "dead_activation": "Look at the history of the weights and the bias before it, and at the learning rate then.",
+    "vanishing_gradient": "See the history of the activations after this weight, for one that is saturated or zero.",
+    "stuck_weight": "Check that the optimizer holds this weight, and that its type can show so small an update.",
+    "replica_drift": "Check that this weight's gradient is reduced across the ranks, then resume from one rank's copy.",
+    "stall": "Take a stack trace of the job's processes, as with py-spy, to see what they wait for.",
+    "straggler": "Compare that rank's host, device and share of the data with the others'.",
+    "watchpoint": "See in `dumpwatch history` of this node when its values began to move.",
+}
+"""What to do next about an incident of each kind, unless it has advice of its own."""
+
 _DETECTORS = "dumpwatch.incidents.detectors"
 
 KINDS = {

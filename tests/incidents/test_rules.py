@@ -1,52 +1,47 @@
 """For each named rule, a situation in which it is the one that decides."""
 
+import numpy as np
 import pytest
 
 from dumpwatch import table
 from dumpwatch.findings import Finding
-from dumpwatch.graph import Graphs
-from dumpwatch.graph.declared import DeclaredGraph
-from dumpwatch.graph.model_graph import Capabilities
 from dumpwatch.incidents import kinship
 from dumpwatch.incidents.non_finite import origins, outcomes
-from dumpwatch.incidents.non_finite.trace import Trace
-from dumpwatch.incidents.non_finite.tracing import follow
 from dumpwatch.model import Incident
-from dumpwatch.roles import CONSTANT, UNDUMPED, Declaration, Role
-from dumpwatch.sources import known
-from tests.support.court import INF, NAN, op, parameter, row
+from dumpwatch.roles import CONSTANT, HOLDS_STATISTICS, UNDUMPED, Role
+from tests.support.court import INF, NAN, backward, forward, op, parameter, tensor
+from tests.support.traces import declared, guessed, recorded, saved
 
 BAD, MASK, FINE = [NAN, 1], [-INF, 0], [1, 2]
-
-
-def guessed(*operators, flags=0):
-    """The trace of a MindSpore step that has no graph file."""
-    catalog = table.Catalog()
-    rows = table.join(row(catalog, *each) for tensors in operators for each in tensors)
-    rows["flags"] |= flags
-    return traced(rows, known.graphs("/nonexistent", catalog).of(0))
-
-
-def declared(*operators, intact=False, **meanings):
-    """The trace of a step with edges. `meanings` gives a node's role and feeders, which are nodes or constants."""
-    catalog = table.Catalog()
-    rows = table.join(row(catalog, *each) for tensors in operators for each in tensors)
-    numbers = {tensor.node: number for number, tensor in enumerate(catalog.tensors.values)}
-    for number, tensor in enumerate(catalog.tensors.values):
-        role, *feeders = meanings.get(tensor.node, [Role.UNKNOWN])
-        catalog.declare(number, Declaration(role=role, feeders=tuple(numbers.get(each, each) for each in feeders)))
-    makers = {"mindspore": lambda _, calls: lambda _: DeclaredGraph(calls, "mindspore", Capabilities(has_edges=True))}
-    return traced(rows, Graphs("/nonexistent", catalog, makers).of(0), intact)
-
-
-def traced(rows, graph, intact=False):
-    graph.observe(rows)
-    return follow(Trace(rows, graph.marks(rows), graph, intact), {})
 
 
 FIRST = op("Neg", FINE, inputs=[FINE])
 ORIGINS = {
     "input_is_leftover": ("buffer", lambda: guessed(FIRST, op("Exp", FINE, inputs=[BAD]), flags=table.LENGTH_UNKNOWN)),
+    "input_was_written_in_place": (
+        "computed",
+        lambda: recorded(
+            {"Tensor.__setitem__.0": forward([tensor(1, 2)]), "Tensor.min.0": forward([tensor(1, INF)], tensor(1))}
+        ),
+    ),
+    "input_may_have_been_cast": (
+        "unknown",
+        lambda: recorded({"Torch.tanh.0": forward([tensor(1, INF, dtype="float16")], tensor(0.7, 1))}),
+    ),
+    "input_follows_a_hidden_call": (
+        "unknown",
+        lambda: recorded(
+            {
+                "Torch.neg.0": forward([tensor(1, 2)], tensor(-1, -2)),
+                "Torch.exp.0": forward([tensor(*BAD)], tensor(*BAD)),
+            }
+        ),
+    ),
+    "result_was_saved_alone": ("unknown", lambda: saved(first=FINE, second=BAD)),
+    "result_without_its_forward_pass": (
+        "unknown",
+        lambda: recorded({"Torch.pow.0.backward": backward([tensor(1, 2)], tensor(*BAD))}),
+    ),
     "input_has_a_role": ("batch", lambda: declared(FIRST, op("Exp", FINE, inputs=[BAD]), Exp=[Role.BATCH])),
     "input_opens_the_step": ("batch", lambda: guessed(op("Exp", BAD, inputs=[BAD]))),
     "input_is_a_constant": ("constant", lambda: declared(op("Add", MASK, inputs=[MASK]), Add=[Role.UNKNOWN, CONSTANT])),
@@ -95,10 +90,17 @@ FATES = {
         lambda: guessed(op("Add", MASK, inputs=[FINE]), op("Softmax", FINE, inputs=[MASK])),
     ),
     "mask_that_stays_one": ("mask", lambda: guessed(op("Select", MASK, inputs=[FINE]), op("Max", FINE, inputs=[MASK]))),
-    "gradients_not_applied": ("overflow", lambda: guessed(op("SqrtGrad", [INF, 1], inputs=[FINE]))),
+    "gradients_not_applied": ("skipped", lambda: guessed(op("SqrtGrad", [INF, 1], inputs=[FINE]))),
     "all_it_could_harm_is_sound": (
         "absorbed",
-        lambda: declared(op("Log", BAD, inputs=[FINE]), op("Mean", [1]), Mean=[Role.LOSS]),
+        lambda: declared(op("Exp", [INF, 1]), op("Tanh", FINE), op("Mean", [1]), Tanh=[0, "Exp"], Mean=[Role.LOSS]),
+    ),
+    "only_passed_between_ranks": ("buffer", lambda: guessed(FIRST, op("AllReduce", [NAN], inputs=[[NAN]]))),
+    "saved_with_the_pattern_of_a_mask": ("mask", lambda: saved(scores=np.where(np.tri(3), 0.5, -INF))),
+    "turned_into_zeros": ("zeros", lambda: declared(op("Pow", [INF, 1]), op("Rsqrt", [0, 1]), Rsqrt=[0, "Pow"])),
+    "ends_in_a_metric": (
+        "metric",
+        lambda: declared(op("Log", BAD), op("Sum", [NAN]), op("Mean", [1]), Sum=[0, "Log"], Mean=[Role.LOSS]),
     ),
     "seen_to_end": ("absorbed", lambda: guessed(op("Log", BAD, inputs=[FINE]), op("Select", FINE, inputs=[BAD]))),
     "lost_from_sight": ("unknown", lambda: guessed(op("Log", BAD, inputs=[FINE]))),
@@ -112,9 +114,23 @@ def test_what_became_of_a_value(rule):
     assert outcomes.Outcome(trace).fate(trace.roots[0]) == (fate, rule)
 
 
-def found(kind, iteration, last=None, family="other", rank=0, node="a", **fields):
+def test_a_nan_gradient_is_not_the_nan_label_of_its_size():
+    labels, spoilt = tensor(NAN, 1, 0), tensor(NAN, 0, 0)
+    trace = recorded(
+        {
+            "Torch.where.0": forward([labels], tensor(0, 1, 0)),
+            "Torch.sqrt.0": forward([tensor(0, 4, grad=True)], tensor(0, 2, grad=True)),
+            "Torch.sqrt.0.backward": backward([tensor(1, 1)], tensor(INF, 1)),
+            "Functional.linear.0.backward": backward([spoilt], spoilt),
+        }
+    )
+    assert trace.tensor(trace.root_of[len(trace.ids) - 1].named).node == "Torch.sqrt.0.backward"
+
+
+def found(kind, iteration, last=None, family="other", rank=0, node="a", harm=0, **fields):
     where = {"rank": rank, "iteration": iteration, "last_iteration": last or iteration, "node": node, "op_type": ""}
-    return Finding(incident=Incident(kind=kind, severity="warning", summary="", **where, **fields), family=family)
+    incident = Incident(kind=kind, severity="warning", summary="", **where, **fields)
+    return Finding(incident=incident, family=family, harm=harm)
 
 
 RUIN = found("non_finite", 10, 20, "harm")
@@ -130,7 +146,17 @@ KIN = {
         (RUIN, found("operator_overflow", 15), True),
         (found("operator_overflow", 5, 10), RUIN, False),
     ],
-    "aftermath_of_ruin": [(RUIN, found("stuck_weight", 23), True), (RUIN, found("stuck_weight", 24), False)],
+    "skipped_for_a_bad_loss": [
+        (found("non_finite", 10, 20, "loss"), found("persistent_overflow", 10, 20, "stalled"), True)
+    ],
+    "beside_spoilt_statistics": [
+        (found("non_finite", 10, 50, "harm", harm=HOLDS_STATISTICS), found("spike", 30), False)
+    ],
+    "aftermath_of_ruin": [
+        (RUIN, found("stuck_weight", 23), True),
+        (RUIN, found("stuck_weight", 24), False),
+        (found("non_finite", 10, 20, "zeros"), found("vanishing_gradient", 15), True),
+    ],
     "led_to_a_nan": [(found("spike", 7), RUIN, True), (found("spike", 6), RUIN, False)],
     "aftermath_of_a_stray_value": [
         (found("non_finite", 10, family="unknown"), found("dead_activation", 12), True),

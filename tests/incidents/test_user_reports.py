@@ -140,9 +140,9 @@ def test_an_inner_nan_that_never_reaches_the_result_is_quiet(tmp_path):
     assert [(i.severity, i.node) for i in found] == [("info", "Torch.log.0.forward")]
 
 
-def test_an_inner_nan_that_is_new_to_the_run_is_a_warning(tmp_path):
+def test_a_guarded_nan_is_quiet_whenever_it_first_appears(tmp_path):
     found = run(tmp_path, [training_step(n, guarded_log(NAN if n >= 2 else 0.9)) for n in range(5)])
-    assert gist(found) == [("non_finite", "warning", 0, 2, "Torch.log.0.forward", "computed")]
+    assert [(i.severity, i.iteration) for i in found] == [("info", 2)]
 
 
 def test_a_scalers_first_descent_is_counted_and_quiet(tmp_path):

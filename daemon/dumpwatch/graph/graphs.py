@@ -27,6 +27,7 @@ class Graphs:
 
     def __init__(self, root: str, catalog: Catalog, makers: Mapping[str, Maker]) -> None:
         """`makers` are by the name of the source. Where a run has several sources, the first of them leads."""
+        self.root = root
         self.calls = Calls(catalog)
         self.lock = threading.RLock()
         """The web page asks from other threads, and answers are worked out on demand."""
@@ -56,6 +57,7 @@ class Graph:
     """
 
     def __init__(self, graphs: Graphs, rank: int) -> None:
+        self.root = graphs.root
         self._graphs = graphs
         self._catalog = graphs.calls.catalog
         self._tensors = self._catalog.tensors.values
@@ -187,6 +189,14 @@ class Graph:
     @_locked
     def feeders(self, tensor: int) -> list[int] | None:
         return self._of(tensor).feeders(tensor)
+
+    @_locked
+    def is_taken(self, tensor: int) -> bool:
+        return self._of(tensor).is_taken(tensor)
+
+    @_locked
+    def is_inserted(self, tensor: int) -> bool:
+        return self._of(tensor).is_inserted(tensor)
 
     @_locked
     def ends_in_softmax(self, tensor: int) -> bool:

@@ -26,6 +26,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """Some operators run without leaving a row, although nothing was filtered."""
     updates_may_be_hidden: bool = False
     """An optimizer may apply gradients without leaving a row."""
+    how_to_see_more: str = ""
+    """A sentence for the user, for when the origin lies in something that was not recorded."""
 
 
 class Landmarks(NamedTuple):
@@ -104,6 +106,14 @@ class ModelGraph:
         """For each input of the tensor's operator: a tensor of what feeds it, CONSTANT or UNDUMPED."""
         return None
 
+    def is_taken(self, tensor: int) -> bool:
+        """Whether the edges show an operator that takes the tensor, which may be one that was not dumped."""
+        return False
+
+    def is_inserted(self, tensor: int) -> bool:
+        """Whether its operator is a cast that the framework put in, and not the job's own code."""
+        return False
+
     def ends_in_softmax(self, tensor: int) -> bool:
         """Whether the edges show that the result of the tensor's operator is on its way to a softmax."""
         return False
@@ -129,7 +139,7 @@ class ModelGraph:
         return self._tensors[tensor].op_type
 
     def forward_of(self, tensor: int) -> str | None:
-        """For a row of a backward call that is named after its forward call: that call's node."""
+        """For a row of a backward call: the node of the forward call that it differentiates."""
         return None
 
     def computed_in(self, tensor: int) -> str | None:

@@ -1,15 +1,16 @@
 """Whether two findings are one fault. The first rule to answer wins."""
 
 from dumpwatch import kinds
-from dumpwatch.findings import Family, Finding
+from dumpwatch.findings import CONTAINED, Family, Finding
 from dumpwatch.incidents.rules import decide
+from dumpwatch.roles import HOLDS_STATISTICS, HOLDS_WEIGHT
 
 SOON = 3
 AFTERMATH = 8
 """Both count dumped iterations."""
 
 _RUINOUS: tuple[Family, ...] = ("harm", "stalled")
-_WORRYING: tuple[Family, ...] = ("unknown", "new")
+_WORRYING: tuple[Family, ...] = ("loss", "unknown", *CONTAINED)
 _FINITE: tuple[kinds.Effect, ...] = ("jolt", "damage", "symptom", "apart")
 
 
@@ -35,13 +36,13 @@ def kept_apart(pair: Pair) -> bool | None:
 def same_kind_on_another_rank(pair: Pair) -> bool | None:
     """Ranks share gradients, so a fault on one shows on the others at once.
 
-    But a NaN that another rank computes later, at another node, is a separate incident. And an absorbed value goes
-    nowhere, so it is the same only at the same node.
+    But a NaN that another rank computes later, at another node, is a separate incident. And a value that was seen to
+    end goes nowhere, so it is the same only at the same node.
     """
     earlier, later = pair.earlier, pair.later
     if earlier.kind != later.kind or earlier.rank == later.rank or pair.after_end > 1:
         return None
-    if "new" in (pair.first.family, pair.second.family):
+    if any(each.family in CONTAINED and each.certain for each in (pair.first, pair.second)):
         return True if earlier.node == later.node else None
     own = pair.second.certain and later.kind == "non_finite" and later.cause != "weights" and later.node != earlier.node
     return not (own and pair.after_onset > 1)
@@ -59,8 +60,22 @@ def overflow_record_of_the_same_value(pair: Pair) -> bool | None:
     return pair.after_onset <= 1 or (pair.earlier.kind != "operator_overflow" and pair.after_end <= 1)
 
 
+def skipped_for_a_bad_loss(pair: Pair) -> bool | None:
+    """A bad loss and the skipping of its steps are one event."""
+    families = {pair.first.family, pair.second.family}
+    return True if "stalled" in families and families & {"harm", "loss", "unknown"} and pair.after_end <= 0 else None
+
+
+def beside_spoilt_statistics(pair: Pair) -> bool | None:
+    """Training does not read running statistics, so what goes wrong in it later is another fault."""
+    harm = pair.first.harm
+    return False if harm & HOLDS_STATISTICS and not harm & HOLDS_WEIGHT and pair.after_onset > SOON else None
+
+
 def aftermath_of_ruin(pair: Pair) -> bool | None:
-    """While a run is ruined or skips its steps, whatever else looks wrong follows from that."""
+    """While a run is ruined, skips its steps or loses values to zeros, whatever else looks wrong follows from that."""
+    if pair.first.family == "zeros" and pair.effect in _FINITE:
+        return pair.after_end <= SOON
     if pair.first.family not in _RUINOUS:
         return None
     if pair.effect in _FINITE:
@@ -69,20 +84,20 @@ def aftermath_of_ruin(pair: Pair) -> bool | None:
 
 
 def led_to_a_nan(pair: Pair) -> bool | None:
-    """A jolt, fresh damage or a first absorbed value soon before a NaN is its cause, unless the batch brought it."""
+    """A jolt, fresh damage or a first overflow soon before a NaN is its cause, unless the batch brought it."""
     first, second = pair.first.family, pair.second.family
     if second not in _RUINOUS + _WORRYING or pair.later.cause == "batch":
         return None
     if pair.cause == "jolt" or (first, second) == ("stalled", "harm"):
         return pair.after_end <= SOON
-    if first == "new":
-        return second != "new" and pair.after_onset <= SOON
+    if first == "zeros":
+        return second not in CONTAINED and pair.after_onset <= SOON
     return pair.cause == "damage" and pair.after_onset <= AFTERMATH and pair.after_end <= SOON
 
 
 def aftermath_of_a_stray_value(pair: Pair) -> bool | None:
-    """A value whose harm was not seen may yet have jolted or damaged the model, but only at once."""
-    if pair.first.family not in _WORRYING:
+    """A value whose lasting harm was not seen may yet have jolted or damaged the model, but only at once."""
+    if pair.first.family not in ("loss", "unknown"):
         return None
     return pair.effect in ("jolt", "damage") and pair.after_onset <= SOON
 
@@ -113,6 +128,8 @@ RULES = (
     same_kind_on_another_rank,
     silenced_or_asked_for,
     overflow_record_of_the_same_value,
+    skipped_for_a_bad_loss,
+    beside_spoilt_statistics,
     aftermath_of_ruin,
     led_to_a_nan,
     aftermath_of_a_stray_value,

@@ -9,6 +9,7 @@ from dumpwatch import kinds
 from dumpwatch.findings import GATHERED, Family, Finding
 from dumpwatch.incidents.kinship import AFTERMATH, SOON, is_one_fault
 from dumpwatch.model import SEVERITIES, Incident
+from dumpwatch.roles import IS_LOSS
 
 MAX_TOLD = 6
 
@@ -75,8 +76,11 @@ def _representatives(group: list[Finding]) -> list[Finding]:
 
 def _lead(group: list[Finding], stride: int) -> Finding:
     """The finding that names the incident: the gravest kind, and of that the true origin."""
-    for families in (("harm",), ("stalled",), ("unknown", "new")):
-        if chosen := [finding for finding in group if finding.family in families]:
+    # Endless skipping says more than the bad loss that it answers.
+    skips = any(finding.family == "stalled" for finding in group)
+    candidates = [finding for finding in group if not (skips and finding.harm == IS_LOSS)]
+    for families in (("harm",), ("stalled",), ("loss",), ("unknown", "zeros", "metric")):
+        if chosen := [finding for finding in candidates if finding.family in families]:
             first = chosen[0]
             # An earlier rank may show the origin although its own dump cannot show the harm.
             sooner = [f for f in group if f.family == "unknown" and f.incident.rank != first.incident.rank]
@@ -103,7 +107,7 @@ def _effect(incident: Incident) -> kinds.Effect:
 def _case(group: list[Finding], stride: int) -> Case:
     members = [finding.incident for finding in group]
     if len(group) == 1:
-        return Case(members[0], members, group[0].position)
+        return Case(_advised(members[0]), members, group[0].position)
     leader = _lead(group, stride)
     lead = leader.incident
     ranks = tuple(sorted({rank for member in members for rank in member.ranks or (member.rank,)}))
@@ -113,9 +117,14 @@ def _case(group: list[Finding], stride: int) -> Case:
         summary += f" {kinds.of(jolt.kind).title} in iteration {jolt.iteration} led up to it."
     # It stays open while any consequence is open, but a jolt does not keep another kind's incident open.
     lasting = [member for member in members if member.kind == lead.kind or _effect(member) != "jolt"]
+    is_open = any(member.state == "open" for member in lasting)
+    recoveries = [member.recovered_iteration for member in members if member.kind == lead.kind]
+    last = max(member.last_iteration for member in lasting)
+    recovered = None if is_open or None in recoveries else max(each or 0 for each in recoveries)
     incident = replace(
         lead,
-        state="open" if any(member.state == "open" for member in lasting) else "closed",
+        state="open" if is_open else "closed",
+        recovered_iteration=recovered if recovered is not None and recovered > last else None,
         severity=max((member.severity for member in members), key=SEVERITIES.index),
         summary=summary,
         first_iteration=onset if onset < lead.iteration else None,
@@ -124,7 +133,12 @@ def _case(group: list[Finding], stride: int) -> Case:
         hits=sum(member.hits for member in members if member.kind == lead.kind),
         story=(*before, *lead.story, *_other_ranks(lead, group, ranks), *after),
     )
-    return Case(incident, members, leader.position)
+    return Case(_advised(incident), members, leader.position)
+
+
+def _advised(incident: Incident) -> Incident:
+    advice = incident.advice or kinds.ADVICE.get(incident.kind)
+    return replace(incident, advice=advice if incident.is_alert else None)
 
 
 def _other_kinds(lead: Incident, members: list[Incident]) -> tuple[list[str], list[str]]:

@@ -16,6 +16,22 @@ class OverflowSeries(Struct, frozen=True, kw_only=True):
     """Since the scale last fell."""
     weights: float = 0.0
     """A sum that changes when the weights do."""
+    told: bool = False
+    """Another finding tells of these steps, so this one shows only if it persists."""
+
+    @property
+    def shown(self) -> tuple[Finding, ...]:
+        return () if self.told and self.episode.family != "stalled" else (self.episode,)
+
+
+class SoundStep(Struct, frozen=True, kw_only=True):
+    """A training step whose weights and gradients were finite."""
+
+    iteration: int
+    first: bool
+    """No earlier step of the launch trained."""
+    updated: bool
+    """It shows the results of its update."""
 
 
 class RankMemory(Episodes, kw_only=True):
@@ -32,6 +48,10 @@ class RankMemory(Episodes, kw_only=True):
     """By tensor: the non-finite values that were found to do no harm there, and as what."""
     intact: bool = False
     """The last step left the weights finite."""
+    sound: SoundStep | None = None
+    """The last step, if it was one."""
+    bad_losses: int = 0
+    """Training steps in a row whose loss was not finite."""
     series: OverflowSeries | None = None
     suspect: Origin | None = None
     """The last overflow, until an update has passed without harm."""

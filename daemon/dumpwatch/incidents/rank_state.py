@@ -6,21 +6,20 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
-from dumpwatch.findings import FORGET_STEPS, Finding
+from dumpwatch.findings import Finding
 from dumpwatch.graph import Graph
 from dumpwatch.incidents import alarms
 from dumpwatch.incidents.ignore import Ignores
 from dumpwatch.incidents.non_finite import scaler
-from dumpwatch.incidents.non_finite.examination import Examination
-from dumpwatch.incidents.non_finite.tracing import harmful
+from dumpwatch.incidents.non_finite.conclusion import conclude
+from dumpwatch.incidents.non_finite.examination import examine
+from dumpwatch.incidents.non_finite.harm import harmful
+from dumpwatch.incidents.non_finite.look import Look
 from dumpwatch.incidents.rank_memory import RankMemory
 from dumpwatch.model import Severity
-from dumpwatch.roles import HOLDS_WEIGHT, IS_PARAMETER
-from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE, OVERFLOW_RECORD, Step
+from dumpwatch.table import NON_FINITE, OVERFLOW_RECORD, Step
 
 _MANY = 1000
-_SOURCE_STEPS = 2
-"""A producer may write its stacks after its values, so a source line is looked for in this many later steps too."""
 
 
 class Rules(Struct, frozen=True):
@@ -43,7 +42,7 @@ class RankState:
     def episodes(self) -> tuple[Finding, ...]:
         """As they stand with the newest step."""
         shown = self._shown
-        return (*shown.episodes, shown.series.episode) if shown.series else shown.episodes
+        return (*shown.episodes, *shown.series.shown) if shown.series else shown.episodes
 
     @property
     def position(self) -> tuple[int, int]:
@@ -80,12 +79,12 @@ class RankState:
             return False
         memory.steps += 1
         flags = int(np.bitwise_or.reduce(rows["flags"]))
-        look = Examination(memory, step, graph, rules.ignores, whole)
+        look = Look(memory, step, graph, rules.ignores, whole)
         if flags & NON_FINITE:
-            look.run(np.flatnonzero(rows["flags"] & NON_FINITE))
+            examine(look, np.flatnonzero(rows["flags"] & NON_FINITE))
         if flags & OVERFLOW_RECORD:
             origin = alarms.overflow_records(memory, step, graph, rules.ignores)
-            if origin and not look.overflowed and not look.harmed:
+            if origin and not look.overflowed and not look.reached:
                 look.overflowed = memory.has_skipped = True
                 scale = rows["max"][rows["tensor"] == graph.scale()]
                 known = float(scale[0]) if len(scale) and np.isfinite(scale[0]) else None
@@ -93,46 +92,8 @@ class RankState:
         if step.hits:
             alarms.watchpoint_hits(memory, step, graph, rules.severities, rules.ignores)
         if whole:
-            self._conclude(memory, step, look)
-        return look.harmed
-
-    def _conclude(self, memory: RankMemory, step: Step, look: Examination) -> None:
-        graph, rows = self._graph, step.rows
-        if look.harmed:
-            scaler.end(memory)
-            memory.suspect = None
-        elif not look.overflowed:
-            scaler.train(memory, step, graph)
-        for at, episode in enumerate(memory.episodes):
-            if episode.is_open:
-                if episode.last_step < memory.steps and self._has_recovered(memory, episode, step):
-                    episode = episode.closed()
-                memory.put(at, self._with_source(memory, episode, step))
-        stored = HOLDS_WEIGHT | IS_PARAMETER
-        memory.intact = not look.ruined and bool((graph.marks(rows) & stored == stored).any())
-        graphs = graph.calls.graph[rows["tensor"]]
-        if graphs[0] not in memory.graphs or (graphs != graphs[0]).any():
-            memory.graphs |= set(np.unique(graphs).tolist())
-        if memory.iteration is not None and (gap := step.iteration - memory.iteration) > 0:
-            memory.stride = min(memory.stride or gap, gap)
-        memory.iteration = step.iteration
-
-    def _has_recovered(self, memory: RankMemory, episode: Finding, step: Step) -> bool:
-        """Unchecked data is no recovery: the step must show the tensor that showed the fault."""
-        rows = step.rows
-        shown = rows["flags"][rows["tensor"] == episode.witness]
-        if len(shown):
-            return episode.family == "other" or not (shown & (NON_FINITE | FINITENESS_UNKNOWN)).any()
-        waited = episode.witness < 0 or memory.steps - episode.last_step >= FORGET_STEPS
-        return waited and (not episode.harm & HOLDS_WEIGHT or bool((self._graph.marks(rows) & HOLDS_WEIGHT).any()))
-
-    def _with_source(self, memory: RankMemory, episode: Finding, step: Step) -> Finding:
-        origin, incident = episode.origin, episode.incident
-        recent = 0 < memory.steps - episode.first_step <= _SOURCE_STEPS
-        if recent and incident.is_alert and not incident.source and origin and origin.tensor >= 0:
-            code = self._graph.code(origin.tensor, step.folder)
-            return episode.revised(source=code.source, user_source=code.user_source)
-        return episode
+            conclude(look)
+        return bool(look.reached)
 
 
 def _restart(memory: RankMemory, step: Step) -> None:

@@ -22,6 +22,7 @@ Mask = NDArray[np.bool_]
 
 NO_IDS: Ids = np.zeros(0, np.intp)
 
+FLOWING = (Role.BATCH, Role.WEIGHT, Role.ACTIVATION, Role.LOSS, Role.GRADIENT)
 RECTIFIERS = frozenset(["relu", "relu6", "inplacerelu", "gelu", "fastgelu", "silu", "hswish", "hardswish"])
 
 
@@ -65,8 +66,8 @@ class Parts:
     def __init__(self, graph: Graph) -> None:
         self.version = graph.version
         self.shows = graph.shows
-        roles = graph.roles()
-        self.flowing = np.flatnonzero((roles != Role.UNKNOWN) & (roles != Role.OPTIMIZER_STATE))
+        roles, self.landmarks = graph.roles(), graph.landmarks()
+        self.flowing = np.flatnonzero(np.isin(roles, FLOWING))
         """Batch, weights, activations, loss and gradients."""
         self.backward = roles[self.flowing] == Role.GRADIENT
         self.stored = roles[self.flowing] == Role.WEIGHT
@@ -79,7 +80,9 @@ class Parts:
         self.weights: Ids = self.table[0]
         self.gradients: Ids = self.table[2]
         self.trained: Mask = (self.gradients >= 0) | (self.table[4] >= 0)
-        self.loss = graph.loss()
+        self.loss = self.landmarks.loss
+        singles = (self.loss, self.landmarks.scale, self.landmarks.gradient_norm, *self.landmarks.more_losses)
+        self.singles = [-1 if number is None else number for number in singles]
 
 
 class Frame:
@@ -100,12 +103,13 @@ class Frame:
 
         self.flowing = self.rectifiers = self.values = self.befores = NO_IDS
         self.gradients = self.rates = self.updates = NO_IDS
-        self.loss_row = -1
+        self.loss_row = self.scale_row = self.norm_row = -1
+        self.more_loss_rows: list[int] = []
         self.training = True
         """False for evaluation, which has no backward pass where other steps have one."""
         self.ruined = self.overflowed = False
         """Whether the loss or a weight is not finite, and whether a gradient is not."""
-        if len(parts.flowing) or len(parts.weights) or len(index.rectifiers):
+        if len(parts.flowing) or parts.singles[2] >= 0 or len(parts.weights) or len(index.rectifiers):
             self._locate()
 
     def _locate(self) -> None:
@@ -114,7 +118,7 @@ class Frame:
         places[tensors] = np.arange(len(tensors))  # of several copies that a loop wrote, the last stays
         self.flowing, self.rectifiers = places[parts.flowing], places[self.index.rectifiers]
         self.values, self.befores, self.gradients, self.rates, self.updates = places[parts.table]
-        self.loss_row = -1 if parts.loss is None else int(places[parts.loss])
+        self.loss_row, self.scale_row, self.norm_row, *self.more_loss_rows = places[parts.singles].tolist()
         places[tensors] = -1
         self.training = not parts.has_backward or self.flowing[parts.backward].max() >= 0
         if self.non_finite.any():
@@ -126,14 +130,26 @@ class Frame:
 
     @cached_property
     def loss(self) -> float:
-        if self.loss_row < 0 or self.non_finite[self.loss_row]:
+        """The job's own: that of the whole batch, where it is split into micro-batches."""
+        shown = [row for row in (self.loss_row, *self.more_loss_rows) if row >= 0]
+        if self.loss_row < 0:
             return math.nan
-        row = self.rows[self.loss_row]
-        return float(row["max"] if math.isnan(row["mean"]) else row["mean"])
+        whole = (1 + len(self.more_loss_rows)) / len(shown) * self.parts.landmarks.loss_factor if self.training else 1
+        return sum(map(self._value, shown)) * whole
 
     @cached_property
     def gradient_norm(self) -> float:
-        return self._norm(self.gradients)
+        """The job's own: without the loss scale, and before clipping where the dump shows that."""
+        if self.norm_row >= 0:
+            return self._value(self.norm_row)
+        scale = self._value(self.scale_row) if self.parts.landmarks.scaled_gradients else 1
+        return self._norm(self.gradients) / scale if scale else math.nan
+
+    def _value(self, place: int) -> float:
+        if place < 0 or self.non_finite[place]:
+            return math.nan
+        row = self.rows[place]
+        return float(row["max"] if math.isnan(row["mean"]) else row["mean"])
 
     @cached_property
     def weight_norm(self) -> float:

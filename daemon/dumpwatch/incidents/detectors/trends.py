@@ -20,11 +20,12 @@ def advance(last: Trends, frame: Frame) -> Trends:
         shares = shares[frame.flowing[frame.flowing >= 0]]
     fullest = float(np.fmax.reduce(shares, initial=0))
     headroom = _finite(1 / fullest) if fullest else last.overflow_headroom
-    if not len(frame.values) and frame.loss_row < 0:
-        return Trends(last.loss, last.gradient_norm, last.weight_norm, headroom)
+    has_norm = frame.norm_row >= 0 or (
+        frame.parts.landmarks.gradient_norm is None and frame.gradients.max(initial=-1) >= 0
+    )
     return Trends(
-        _finite(frame.loss) if frame.loss_row >= 0 else last.loss,
-        _finite(frame.gradient_norm) if frame.gradients.max(initial=-1) >= 0 else last.gradient_norm,
+        _finite(frame.loss) if frame.loss_row >= 0 and frame.training else last.loss,
+        _finite(frame.gradient_norm) if has_norm else last.gradient_norm,
         _finite(frame.weight_norm) if frame.values.max(initial=-1) >= 0 else last.weight_norm,
         headroom,
     )

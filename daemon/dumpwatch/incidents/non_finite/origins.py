@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dumpwatch.graph import operators
-from dumpwatch.graph.operators import ADDS, COLLECTIVE, FILLS, LOSS, MIXES, SOFTMAX, WEIGHTED
-from dumpwatch.incidents.non_finite.trace import Provenance, Trace
+from dumpwatch.graph.operators import ADDS, COLLECTIVE, FILLS, LOSS, MIXES, PLACES, SOFTMAX, WEIGHTED
+from dumpwatch.incidents.non_finite.trace import KEPT, Provenance, Trace
 from dumpwatch.model import Tensor
-from dumpwatch.roles import BACKWARD, CONSTANT, FROM_GRAPH, HOLDS_BATCH, HOLDS_WEIGHT, LEFTOVER, TRAINED
-from dumpwatch.table import LENGTH_UNKNOWN, NAN, NEG_INF
+from dumpwatch.roles import BACKWARD, CONSTANT, DERIVATIVE, FROM_GRAPH, HOLDS_BATCH, HOLDS_WEIGHT, LEFTOVER, TRAINED
+from dumpwatch.stats.dtypes import LARGEST
+from dumpwatch.table import LENGTH_UNKNOWN, NAN, NEG_INF, NON_FINITE, REQUIRES_GRAD
 
 
 class Arrival(NamedTuple):
@@ -30,14 +34,54 @@ class Arrival(NamedTuple):
         later_argument = tensor.slot > 0 and not _takes_data(tensor) and not traits & WEIGHTED
         return bool(traits & (ADDS | SOFTMAX | FILLS) or later_argument) and not self.marks & (TRAINED | BACKWARD)
 
+    @property
+    def is_guessed_batch(self) -> bool:
+        """Whether it passes for the batch only because no recorded call made it."""
+        return bool(self.marks & HOLDS_BATCH) and self.trace.shows.calls_may_be_hidden
+
+    @property
+    def writer(self) -> int | None:
+        """The target of the latest call that wrote into a finite tensor of this layout, and recorded no result."""
+        trace, row = self.trace, self.row
+        if self.marks & (HOLDS_WEIGHT | KEPT | BACKWARD):
+            return None
+        starts = np.flatnonzero((trace.traits & PLACES != 0)[:row] & ~trace.has_output[:row] & trace.has_input[:row])
+        fitting = starts[trace.rows["layout"][starts] == trace.rows["layout"][row]].tolist()
+        if not fitting or any(trace.flags[at] for at in trace.call(fitting[-1])):
+            return None
+        # If the next tensor of that layout that nothing made is finite, then that one was the target.
+        later = np.arange(trace.call(fitting[-1])[-1] + 1, row)
+        later = later[(trace.rows["layout"][later] == trace.rows["layout"][row]) & ~trace.output[later]].tolist()
+        return fitting[-1] if all(trace.producer(at) is not None for at in later[:8]) else None
+
 
 def input_is_leftover(value: Arrival) -> Provenance | None:
     """Memory that is about to be filled, or that lies past the end of the data, holds whatever was there before."""
     return "buffer" if value.marks & LEFTOVER or value.trace.rows["flags"][value.row] & LENGTH_UNKNOWN else None
 
 
+def input_was_written_in_place(value: Arrival) -> Provenance | None:
+    """An assignment such as `x[mask] = inf` has no result, so its work first shows in the next use of `x`."""
+    return None if value.writer is None else "computed"
+
+
+def input_may_have_been_cast(value: Arrival) -> Provenance | None:
+    """Casts may leave no row, so an infinity in float16, or in what was too large for it, need not be the batch's."""
+    trace, row = value.trace, value.row
+    if not value.is_guessed_batch or trace.flags[row] & NAN:
+        return None
+    return "unknown" if trace.layout(row).dtype == "float16" or too_large_twin(trace, row) is not None else None
+
+
+def input_follows_a_hidden_call(value: Arrival) -> Provenance | None:
+    """A result of its size went into no recorded call. This may be what came of that, and so the step's own work."""
+    return "unknown" if value.is_guessed_batch and _has_untaken_twin(value.trace, value.row) else None
+
+
 def input_has_a_role(value: Arrival) -> Provenance | None:
-    """A weight or the batch was there before any operator ran."""
+    """A weight, what is kept from step to step, or the batch was there before any operator ran."""
+    if value.marks & KEPT:
+        return "kept"
     return "weights" if value.marks & HOLDS_WEIGHT else "batch" if value.marks & HOLDS_BATCH else None
 
 
@@ -65,6 +109,9 @@ def input_of_unknown_origin(_: Arrival) -> Provenance:
 
 ARRIVAL_RULES = (
     input_is_leftover,
+    input_was_written_in_place,
+    input_may_have_been_cast,
+    input_follows_a_hidden_call,
     input_has_a_role,
     input_opens_the_step,
     input_is_a_constant,
@@ -100,9 +147,21 @@ def result_is_the_batch(value: Result) -> Provenance | None:
     return "batch" if value.trace.mark_list[value.row] & HOLDS_BATCH else None
 
 
+def result_was_saved_alone(value: Result) -> Provenance | None:
+    """A tensor that was saved on its own shows nothing of what made it."""
+    return None if value.trace.graph.is_operator(value.trace.id_list[value.row]) else "unknown"
+
+
 def result_of_a_collective(value: Result) -> Provenance | None:
     """This rank put nothing bad in, so another rank did."""
     return "received" if value.trace.trait_list[value.start] & COLLECTIVE else None
+
+
+def result_without_its_forward_pass(value: Result) -> Provenance | None:
+    """A backward call also reads what its forward call saved, and that was not dumped."""
+    trace = value.trace
+    saved_is_missing = trace.mark_list[value.row] & DERIVATIVE and trace.shows.backward_omits_saved
+    return "unknown" if saved_is_missing and not trace.has_forward_pass else None
 
 
 def result_from_sound_inputs(value: Result) -> Provenance | None:
@@ -142,13 +201,36 @@ def result_of_unknown_inputs(_: Result) -> Provenance:
 
 RESULT_RULES = (
     result_is_the_batch,
+    result_was_saved_alone,
     result_of_a_collective,
+    result_without_its_forward_pass,
     result_from_sound_inputs,
     result_from_a_spoilt_batch,
     result_from_a_ruined_weight,
     result_after_sound_outputs,
     result_of_unknown_inputs,
 )
+
+
+def too_large_twin(trace: Trace, row: int) -> int | None:
+    """A finite row with as many elements, of which float16 cannot hold some. The nearest before it comes first."""
+    large = np.flatnonzero(_twins(trace, row) & (trace.magnitudes > LARGEST["float16"]))
+    return int(large[max(int(large.searchsorted(row)) - 1, 0)]) if len(large) else None
+
+
+def _has_untaken_twin(trace: Trace, row: int) -> bool:
+    earlier = np.flatnonzero((_twins(trace, row) & trace.output)[:row])[-4:].tolist()
+    return any("float" in trace.layout(at).dtype and not trace.takers(at) for at in earlier)
+
+
+def _twins(trace: Trace, row: int) -> NDArray[np.bool_]:
+    """The finite rows of the forward pass that this one could be a cast, clamped or rearranged copy of."""
+    rows = trace.rows
+    alike = (rows["count"] == rows["count"][row]) & (trace.marks & BACKWARD == 0)
+    found: NDArray[np.bool_] = alike & (
+        rows["flags"] & (NON_FINITE | REQUIRES_GRAD) == rows["flags"][row] & REQUIRES_GRAD
+    )
+    return found
 
 
 def _takes_data(tensor: Tensor) -> bool:

@@ -1,20 +1,51 @@
-"""What became of each non-finite value of a step."""
+"""What became of each non-finite value of a step that harmed nothing. The first rule to answer wins."""
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dumpwatch.graph.operators import ADDS, CHECKS, FILLS, MIXES, OVERWRITES, SCALES, SOFTMAX, VIEW, plain
-from dumpwatch.incidents.non_finite.trace import Root, Trace
+from dumpwatch.graph.operators import (
+    ACTIVATES,
+    ADDS,
+    CHECKS,
+    COLLECTIVE,
+    COMPARES,
+    FILLS,
+    GUARDS,
+    INVERTS,
+    MIXES,
+    OVERWRITES,
+    PLACES,
+    SCALES,
+    SOFTMAX,
+    VIEW,
+    plain,
+)
+from dumpwatch.incidents.non_finite.trace import FEW_ELEMENTS, Root, Trace
 from dumpwatch.incidents.rules import decide
-from dumpwatch.roles import BACKWARD, FROM_GRAPH, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, IS_SCALE, UPDATE
+from dumpwatch.roles import (
+    BACKWARD,
+    DERIVATIVE,
+    FROM_GRAPH,
+    HOLDS_WEIGHT,
+    IS_LOSS,
+    IS_METRIC,
+    IS_PARAMETER,
+    IS_SCALE,
+    UPDATE,
+)
 from dumpwatch.table import NAN, NEG_INF, NON_FINITE
 
-Fate = Literal["harm", "unknown", "absorbed", "overflow", "mask", "buffer", "pending"]
-"""An overflow is in gradients that were not seen to be applied. Pending is for a step that is not over."""
+Fate = Literal["buffer", "mask", "zeros", "skipped", "metric", "absorbed", "unknown"]
+"""What is skipped is in gradients that were not seen to be applied."""
 
 SCALED_GRADIENT = 16
 """The gradient of a loss by a model's output is seldom above 1, unless it carries a loss scale."""
+NEARBY_ROWS = 24
+"""What an unrecorded guard gives is looked for so far after what it took."""
+
+_GUARDING = FILLS | OVERWRITES | CHECKS | COMPARES | GUARDS | VIEW
 
 
 def _overflows(trace: Trace, root: Root) -> bool:
@@ -23,15 +54,34 @@ def _overflows(trace: Trace, root: Root) -> bool:
     return bool(trace.traits[root.named] & MIXES) or name in ("exp", "pow", "square")
 
 
+def guard(trace: Trace, root: Root) -> int | None:
+    """A row of the call that takes the value out on purpose. One that only asks about it comes last."""
+    calls = [call for call in root.absorbers if trace.traits[call] & _GUARDING and not trace.marks[call] & DERIVATIVE]
+    return min(calls, key=lambda call: bool(trace.traits[call] & (CHECKS | COMPARES)), default=None)
+
+
 def is_guarded(trace: Trace, root: Root) -> bool:
-    """Whether the model takes the value out on purpose."""
+    """Whether all that absorbs the value in the forward pass was meant to."""
     if root.softmaxed:
         return not _overflows(trace, root)
-    return bool(root.absorbers) and all(trace.traits[row] & (FILLS | OVERWRITES) for row in root.absorbers)
+    forward = [call for call in root.absorbers if not trace.marks[call] & DERIVATIVE]
+    return bool(forward) and all(trace.traits[call] & _GUARDING for call in forward)
+
+
+def turned_to_zeros(trace: Trace, root: Root) -> int | None:
+    """A row of a call that divides by the value, or of an activation that gives zero for it."""
+    for call, row in root.absorbers.items() if not (root.mask or root.placed) else ():
+        traits, name = trace.traits[call], plain(trace.tensor(call).op_type)
+        rectifies = (
+            traits & ACTIVATES and not traits & SOFTMAX and name != "tanh" and trace.flags[row] & (NAN | NEG_INF)
+        )
+        if (traits & INVERTS or rectifies) and not trace.marks[call] & DERIVATIVE:
+            return call
+    return None
 
 
 class Outcome:
-    """What a step in which nothing was harmed shows of its loss, its weights and its update."""
+    """What a step shows of its loss, its weights and its update."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -40,8 +90,7 @@ class Outcome:
         self.updated = bool((marks & UPDATE).any())
         self.weights_after = bool((marks & (HOLDS_WEIGHT | IS_PARAMETER) == HOLDS_WEIGHT | IS_PARAMETER).any())
         self.loss_shown = bool((marks & IS_LOSS).any())
-        scales = rows["max"][marks & IS_SCALE != 0]
-        self.scale = float(scales[0]) if len(scales) and np.isfinite(scales[0]) else None
+        self.scale = loss_scale(trace.rows["max"][marks & IS_SCALE != 0].tolist())
         self.scaled = self.scale is not None or trace.graph.is_scaled()
         graphs = trace.calls.graph[trace.ids]
         self._graphs = graphs
@@ -60,7 +109,7 @@ class Outcome:
 
     def shows_the_rest(self, root: Root) -> bool:
         """Whether the step shows all that the value could have harmed: its graph's loss, or a sound backward pass."""
-        return int(self._graphs[root.row]) in self._with_loss or (self._with_gradients and not root.backward)
+        return int(self._graphs[root.row]) in self._with_loss or (self._with_gradients and not root.in_gradients)
 
     def may_be_mask(self, root: Root) -> bool:
         made_so = self._trace.traits[root.named] & (ADDS | FILLS | VIEW | SCALES)
@@ -84,12 +133,45 @@ class Outcome:
         large = infinite or np.fmax(-first["min"], first["max"]) >= SCALED_GRADIENT
         return bool(large) and any(layouts[i].dtype == "float16" for i in np.unique(rows["layout"]).tolist())
 
-    def is_pending(self, root: Root) -> bool:
-        """Whether the rest of the step could still show the value to be harmless."""
-        in_gradients = self._trace.marks[root.row] & BACKWARD
-        if in_gradients or (self.scaled and root.source != "batch") or self._flags[root.row] == NEG_INF:
-            return True
-        return not root.computed_with and not self._trace.output[root.row]  # perhaps a buffer about to be filled
+    def may_yet_be_harmless(self, root: Root) -> bool:
+        """In a step that is not over. A guard may always follow, but without a graph it would never be known as one."""
+        trace = self._trace
+        if trace.marks[root.row] & (FROM_GRAPH | BACKWARD) or self.scaled or self._flags[root.row] == NEG_INF:
+            return trace.graph.is_operator(trace.id_list[root.row]) or self._flags[root.row] == NEG_INF
+        return not root.computed_with and not trace.output[root.row]  # perhaps a buffer about to be filled
+
+    def dead_end(self, root: Root) -> int | None:
+        """The last of the value's rows that no operator takes, not even one that leaves no row."""
+        logged = [row for row in root.rows if self._trace.marks[row] & IS_METRIC]
+        return max(logged or (row for row in sorted(root.ends)[-8:] if self._is_dead_end(row)), default=None)
+
+    def _is_dead_end(self, row: int) -> bool:
+        trace = self._trace
+        tensor, single = trace.id_list[row], trace.rows["count"][row] == 1
+        if not trace.output[row] or trace.graph.is_taken(tensor):
+            return False
+        if not trace.shows.calls_may_be_hidden:
+            return bool(single or (trace.tensor(row).slot == 0 and not trace.marks[row] & IS_PARAMETER))
+        # Indexing and clamping may leave no row. A clamp lets NaN through, and one number is not indexed.
+        if single:
+            return bool(trace.flags[row] & NAN) or not trace.needs_gradient(row)
+        return not (trace.needs_gradient(row) or trace.graph.is_container(tensor) or self._has_a_sequel(row))
+
+    def _has_a_sequel(self, row: int) -> bool:
+        """Whether a finite input that nothing recorded made follows soon, which may be a guarded copy of this row."""
+        trace = self._trace
+        return any(
+            not (trace.output[at] or trace.flags[at] or trace.needs_gradient(at))
+            and trace.marks[at] & (BACKWARD | DERIVATIVE) == trace.marks[row] & (BACKWARD | DERIVATIVE)
+            and trace.layout(at).dtype == trace.layout(row).dtype
+            and trace.layout(at).shape
+            and not (trace.values[:row] == trace.values[at]).any()
+            for at in range(row + 1, min(row + NEARBY_ROWS, len(trace.ids)))
+        )
+
+
+def loss_scale(shown: list[float]) -> float | None:
+    return shown[0] if shown and math.isfinite(shown[0]) else None
 
 
 class _Value(NamedTuple):
@@ -100,15 +182,22 @@ class _Value(NamedTuple):
     """The flags of all its rows."""
 
     def is_absorbed_only_by(self, traits: int) -> bool:
-        return all(self.trace.traits[row] & traits for row in self.root.absorbers)
+        return all(self.trace.traits[call] & traits for call in self.root.absorbers)
 
 
 def never_computed_with(value: _Value) -> Fate | None:
     """Leftover memory, or an input that is only ever overwritten, is no value of the model's."""
     root = value.root
-    overwritten = root.absorbers and value.is_absorbed_only_by(OVERWRITES)
-    only_an_input = not root.computed_with and not value.trace.output[root.row]
+    overwritten = root.absorbers and value.is_absorbed_only_by(OVERWRITES | PLACES)
+    only_an_input = not root.computed_with and not value.trace.output[root.row] and not root.placed
     return "buffer" if root.source == "buffer" or (overwritten and only_an_input) else None
+
+
+def only_passed_between_ranks(value: _Value) -> Fate | None:
+    """Ranks wait for each other by reducing a tiny tensor that nobody fills or reads."""
+    trace, _, root, _ = value
+    tiny = trace.rows["count"][root.row] <= FEW_ELEMENTS and not root.in_gradients
+    return "buffer" if tiny and all(trace.traits[row] & COLLECTIVE for row in root.rows) else None
 
 
 def absorbed_by_a_softmax(value: _Value) -> Fate | None:
@@ -128,14 +217,55 @@ def mask_that_stays_one(value: _Value) -> Fate | None:
     return "mask" if contained or for_softmax else None
 
 
+def saved_with_the_pattern_of_a_mask(value: _Value) -> Fate | None:
+    """A tensor that was saved alone has only its own counts to go by.
+
+    A mask is minus infinity beside nothing but zeros, or hides a triangle of square scores, or whole columns of
+    stacked ones. Any other matrix of scores is taken for masked if the loss was saved too, and is finite.
+    """
+    trace, outcome, root, _ = value
+    if trace.graph.is_operator(trace.id_list[root.row]):
+        return None
+
+    def has_the_pattern(row: int) -> bool:
+        shape, (count, hidden, least, most) = (
+            trace.layout(row).shape,
+            trace.rows[["count", "neg_inf", "min", "max"]][row],
+        )
+        if trace.flags[row] != NEG_INF or len(shape) < 2 or not hidden < count:
+            return False
+        triangle = shape[-1] == shape[-2] > 2 and 2 * hidden * shape[-1] >= count * (shape[-1] - 1)
+        columns = len(shape) > 2 and shape[-2] > 1 and hidden % shape[-2] == 0
+        return bool(least == most == 0 or triangle or columns or outcome.loss_shown)
+
+    return "mask" if all(map(has_the_pattern, root.rows)) else None
+
+
+def turned_into_zeros(value: _Value) -> Fate | None:
+    """Dividing by infinity gives 0, which hides the overflow and is not the true result. A softmax does the same."""
+    trace, _, root, _ = value
+    in_a_gradient = any(trace.marks[row] & DERIVATIVE and trace.output[row] for row in root.rows)
+    if in_a_gradient or (root.in_gradients and root.source != "computed"):
+        return None
+    return "zeros" if turned_to_zeros(trace, root) is not None or (root.softmaxed and _overflows(trace, root)) else None
+
+
 def gradients_not_applied(value: _Value) -> Fate | None:
     """It went into the gradients, and either a scaler tested them or the step shows no update."""
     trace, outcome, root, _ = value
     tested = root.checked and outcome.scaled
     # Where no graph says that an operator is a backward one, the scaler's test of its result does.
-    in_gradients = root.backward or (tested and not trace.marks[root.row] & FROM_GRAPH)
-    may_go_on = root.ends or root.checked or outcome.scaled or trace.shows.updates_may_be_hidden
-    return "overflow" if in_gradients and may_go_on and (tested or not outcome.updated) else None
+    in_gradients = root.in_gradients or (tested and not trace.marks[root.row] & FROM_GRAPH)
+    # The backward pass may drop a value again, as that of a selection does.
+    may_go_on = root.ends or root.checked or not root.absorbers or not trace.marks[max(root.absorbers)] & DERIVATIVE
+    may_go_on = may_go_on and (root.ends or root.checked or outcome.scaled or trace.shows.updates_may_be_hidden)
+    return "skipped" if in_gradients and may_go_on and (tested or not outcome.updated) else None
+
+
+def ends_in_a_metric(value: _Value) -> Fate | None:
+    """Nothing guards it and nothing takes it, so it was computed to be looked at."""
+    _, outcome, root, _ = value
+    return "metric" if outcome.shows_the_rest(root) and outcome.dead_end(root) is not None else None
 
 
 def all_it_could_harm_is_sound(value: _Value) -> Fate | None:
@@ -147,7 +277,7 @@ def seen_to_end(value: _Value) -> Fate | None:
     """Every row of it went into an operator with finite results, which was meant to take it or left a sound step."""
     trace, outcome, root, _ = value
     step_is_sound = outcome.loss_shown or outcome.updated or (outcome.weights_after and trace.shows.has_edges)
-    meant = value.is_absorbed_only_by(FILLS | CHECKS | SOFTMAX)
+    meant = value.is_absorbed_only_by(_GUARDING | SOFTMAX)
     return "absorbed" if root.absorbers and not root.ends and (meant or step_is_sound) else None
 
 
@@ -158,9 +288,13 @@ def lost_from_sight(_: _Value) -> Fate:
 
 FATE_RULES = (
     never_computed_with,
+    only_passed_between_ranks,
     absorbed_by_a_softmax,
     mask_that_stays_one,
+    saved_with_the_pattern_of_a_mask,
+    turned_into_zeros,
     gradients_not_applied,
+    ends_in_a_metric,
     all_it_could_harm_is_sound,
     seen_to_end,
     lost_from_sight,

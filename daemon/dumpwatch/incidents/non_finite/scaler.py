@@ -3,10 +3,10 @@
 import numpy as np
 from msgspec.structs import replace
 
-from dumpwatch.findings import Finding, Origin
+from dumpwatch.findings import Family, Finding, Origin
 from dumpwatch.graph import Graph
-from dumpwatch.incidents.non_finite.explain import tell
-from dumpwatch.incidents.rank_memory import OverflowSeries, RankMemory
+from dumpwatch.incidents.non_finite.summary import tell
+from dumpwatch.incidents.rank_memory import OverflowSeries, RankMemory, SoundStep
 from dumpwatch.roles import BACKWARD, DERIVATIVE, HOLDS_WEIGHT, TRAINED, UPDATE
 from dumpwatch.table import OVERFLOW_RECORD, Step
 
@@ -19,9 +19,19 @@ MAX_PERIOD = 64
 
 
 def overflow(
-    memory: RankMemory, step: Step, graph: Graph, origin: Origin, hits: int, scale: float | None, whole: bool
+    memory: RankMemory,
+    step: Step,
+    graph: Graph,
+    origin: Origin,
+    hits: int,
+    scale: float | None,
+    whole: bool,
+    told: bool = False,
 ) -> None:
-    """Count a step whose gradients overflowed. One that is not over changes no verdict."""
+    """Count a step whose gradients overflowed. One that is not over changes no verdict.
+
+    `told` says that the origin has a finding of its own.
+    """
     series, weights = memory.series, _weights(step, graph)
     if (
         series
@@ -34,9 +44,9 @@ def overflow(
         end(memory)
         series = None
     if series is None:
-        incident = replace(tell(origin, "overflow", "info"), hits=hits)
+        incident = replace(tell(origin, "skipped"), hits=hits, last_iteration=step.iteration)
         episode = memory.begun(origin, "skipped", incident)
-        series = OverflowSeries(episode=episode, first_scale=scale, scale=scale, weights=weights)
+        series = OverflowSeries(episode=episode, first_scale=scale, scale=scale, weights=weights, told=told)
     elif whole:
         fell = scale is not None and series.scale is not None and scale < series.scale
         series = replace(
@@ -64,6 +74,7 @@ def train(memory: RankMemory, step: Step, graph: Graph) -> None:
         memory.series = replace(memory.series, episode=_judged(memory, memory.series))
     if not marks & (DERIVATIVE if graph.shows.roles_are_inferred else BACKWARD):
         return
+    memory.sound = SoundStep(iteration=step.iteration, first=not memory.has_trained, updated=bool(marks & UPDATE))
     memory.since_update += 1
     if marks & UPDATE:
         memory.period = min(memory.since_update, MAX_PERIOD) if not memory.suspect else memory.period or 1
@@ -71,14 +82,26 @@ def train(memory: RankMemory, step: Step, graph: Graph) -> None:
     if marks & UPDATE or memory.period == 1 or (not memory.period and memory.has_trained):
         memory.suspect = None
     memory.has_trained = True
-    end(memory)
+    end(memory, step.iteration)
 
 
-def end(memory: RankMemory) -> None:
+def hand_over(memory: RankMemory, origin: Origin) -> int:
+    """The overflow did harm after all, so its series is no finding of its own. Gives the hits that it had."""
+    series = memory.series
+    if not series or series.episode.origin != origin:
+        return 0
+    memory.series = None
+    return series.episode.incident.hits
+
+
+def end(memory: RankMemory, recovered: int | None = None) -> None:
     """The series is over. If it was harmless, it is counted with the earlier ones."""
-    if not memory.series:
+    series, memory.series = memory.series, None
+    if not series or not series.shown:
         return
-    episode, memory.series = memory.series.episode, None
+    episode = series.episode
+    if episode.incident.is_alert:
+        episode = episode.revised(recovered_iteration=recovered)
     at = next(iter(memory.find("skipped")), None) if episode.family == "skipped" else None
     if at is not None:
         episode = memory.episodes[at].continued(
@@ -107,7 +130,7 @@ def _is_persistent(memory: RankMemory, series: OverflowSeries) -> bool:
     period = memory.period or 1
     if series.episode.family == "stalled":
         return True
-    if series.steps < PERSISTENT_STEPS * period:
+    if series.steps < PERSISTENT_STEPS * period or not memory.has_skipped:
         return False
     if memory.has_trained or (series.episode.origin and series.episode.origin.hopeless):
         return True
@@ -121,21 +144,23 @@ def _judged(memory: RankMemory, series: OverflowSeries) -> Finding:
     assert origin
     incident = episode.incident
     if not _is_persistent(memory, series):
-        told = tell(origin, "overflow", "info") if memory.has_skipped else tell(origin, "unknown", "warning")
-        incident = replace(incident, severity=told.severity, summary=told.summary)
-        return replace(episode, family="skipped" if memory.has_skipped else "unknown", incident=incident)
+        family: Family = "skipped" if memory.has_skipped else "unknown"
+        told = tell(origin, family)
+        return replace(episode.revised(severity=told.severity, summary=told.summary, advice=told.advice), family=family)
     scale = ""
     if series.scale is not None:
         moved = series.first_scale is not None and series.first_scale != series.scale
         scale = (
             f", and the loss scale has fallen to {series.scale:g}" if moved else f" at a loss scale of {series.scale:g}"
         )
+    fault = "had non-finite gradients" if origin.hopeless else "overflowed"
     spent = series.steps > DESCENT_STEPS * (memory.period or 1) or (series.scale is not None and series.scale <= 1)
     incident = replace(
         incident,
         kind="persistent_overflow",
         severity="critical" if spent or incident.severity == "critical" else "warning",
         cause=None,
-        summary=f"{series.steps} steps in a row overflowed and were skipped{scale}. {origin.began}.{origin.caveat}",
+        summary=f"{series.steps} steps in a row {fault} and were skipped{scale}. {origin.began}.{origin.caveat}",
+        advice=origin.incident.advice,
     )
     return replace(episode, family="stalled", incident=incident)

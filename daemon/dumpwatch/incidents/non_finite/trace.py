@@ -1,17 +1,33 @@
 """What is known of the non-finite values of one step: where each began, and which rows descend from it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dumpwatch.graph import Graph
-from dumpwatch.model import Tensor
-from dumpwatch.roles import Marks
-from dumpwatch.table import NON_FINITE, Rows
+from dumpwatch.graph.calls import signatures
+from dumpwatch.model import Layout, Tensor
+from dumpwatch.roles import (
+    BACKWARD,
+    DERIVATIVE,
+    HOLDS_STATE,
+    HOLDS_STATISTICS,
+    HOLDS_WEIGHT,
+    IS_PARAMETER,
+    WRITTEN,
+    Marks,
+)
+from dumpwatch.table import NON_FINITE, REQUIRES_GRAD, Rows
 
-Provenance = Literal["computed", "batch", "weights", "unknown", "received", "constant", "buffer"]
+Provenance = Literal["computed", "batch", "weights", "kept", "unknown", "received", "constant", "buffer"]
+"""What is kept is running statistics or optimizer state."""
+
+KEPT = HOLDS_STATISTICS | HOLDS_STATE
+FEW_ELEMENTS = 16
+"""A collective of no more than this is taken for a signal or a metric, and not for a bucket of gradients."""
 
 
 @dataclass(slots=True, eq=False)
@@ -26,22 +42,23 @@ class Root:
     """The name of the rule that decided `source`."""
     mask: bool = False
     """Minus infinity that was put there on purpose."""
+    placed: bool = False
+    """It was filled in or is a constant, so somebody meant it, whatever its sign."""
     usual: bool = False
     """It did no harm in earlier steps."""
     inputs_shown: bool = True
     rows: list[int] = field(default_factory=list)
     ends: set[int] = field(default_factory=set)
     """Its rows that nothing was seen to take."""
-    absorbers: list[int] = field(default_factory=list)
-    """Its rows that went into an operator whose results are all finite."""
+    absorbers: dict[int, int] = field(default_factory=dict)
+    """By the first row of a call whose results are all finite: its row that went in."""
     softmaxed: bool = False
     """Its minus infinity went into a softmax."""
     checked: bool = False
-    """The job asked whether it is finite."""
+    """The job asked whether the gradients that it is in are finite."""
     computed_with: bool = False
     """It spoilt a result, and was not merely copied."""
-    backward: bool = False
-    """It reached the backward pass."""
+    in_gradients: bool = False
     joined: "Root | None" = None
     """The earlier value that it met."""
 
@@ -82,6 +99,61 @@ class Trace:
 
     def tensor(self, row: int) -> Tensor:
         return self.calls.catalog.tensors[self.id_list[row]]
+
+    def layout(self, row: int) -> Layout:
+        return self.calls.catalog.layouts[self.rows["layout"][row]]
+
+    def needs_gradient(self, row: int) -> bool:
+        return bool(self.rows["flags"][row] & REQUIRES_GRAD)
+
+    @cached_property
+    def values(self) -> NDArray[np.uint64]:
+        """By row: a number that is equal for equal statistics."""
+        return signatures(self.rows)
+
+    @cached_property
+    def magnitudes(self) -> NDArray[np.float64]:
+        found: NDArray[np.float64] = np.fmax(-self.rows["min"], self.rows["max"])
+        return found
+
+    @cached_property
+    def tracks_gradients(self) -> bool:
+        """Whether the rows say which tensors need a gradient."""
+        return bool((self.rows["flags"] & REQUIRES_GRAD).any())
+
+    @cached_property
+    def has_forward_pass(self) -> bool:
+        """Updates come with a little arithmetic on counters, which is no forward pass."""
+        return bool(((self.marks & (BACKWARD | IS_PARAMETER) == 0) & (self.rows["count"] != 1)).any())
+
+    @cached_property
+    def weight_shapes(self) -> set[tuple[int, ...]]:
+        layouts = np.unique(self.rows["layout"][self.marks & HOLDS_WEIGHT != 0])
+        return {self.calls.catalog.layouts[layout].shape for layout in layouts.tolist()}
+
+    def producer(self, row: int) -> int | None:
+        """The output that a finite input was, by an edge or else by equal statistics."""
+        if self.output[row]:
+            return row
+        feeders, slot = self.graph.feeders(self.id_list[row]), self.tensor(row).slot
+        same = self.ids == feeders[slot] if feeders and slot < len(feeders) else self.values == self.values[row]
+        earlier = np.flatnonzero((same & self.output)[:row])
+        # A module's record repeats the result of the operator inside it.
+        return next((at for at in earlier[::-1].tolist() if not self.graph.is_container(self.id_list[at])), None)
+
+    def takers(self, row: int) -> list[int]:
+        """The later inputs of the forward pass that have a finite output's statistics."""
+        same = (self.values == self.values[row]) & ~self.output & (self.marks & DERIVATIVE == 0)
+        return [at for at in np.flatnonzero(same).tolist() if at > row]
+
+    def inputs(self, row: int) -> list[int]:
+        """The inputs of the row's call, or where they are not dumped, the outputs that the graph says they were."""
+        call = self.call(row)
+        if own := [at for at in call if not self.output[at] and not self.marks[at] & WRITTEN]:
+            return own
+        places = [np.flatnonzero(self.ids == feeder) for feeder in self.graph.feeders(self.id_list[row]) or ()]
+        rows = [int(found[max(int(found.searchsorted(call[0])) - 1, 0)]) for found in places if len(found)]
+        return [at for at in rows if self.output[at] and not self.marks[at] & HOLDS_WEIGHT]
 
     def call(self, row: int) -> list[int]:
         """All rows of the call that this one belongs to."""

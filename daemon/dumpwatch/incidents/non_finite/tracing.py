@@ -6,43 +6,29 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from dumpwatch.graph import Graph, operators
-from dumpwatch.graph.calls import signatures
-from dumpwatch.graph.operators import ADDS, CHECKS, COLLECTIVE, FILLS, MIXES, OVERWRITES, SOFTMAX, VIEW
+from dumpwatch.graph import operators
+from dumpwatch.graph.operators import ADDS, CHECKS, COLLECTIVE, FILLS, MIXES, OVERWRITES, PLACES, SOFTMAX, VIEW
+from dumpwatch.incidents.non_finite.links import Links
 from dumpwatch.incidents.non_finite.origins import ARRIVAL_RULES, RESULT_RULES, Arrival, Result
-from dumpwatch.incidents.non_finite.trace import Provenance, Root, Trace
+from dumpwatch.incidents.non_finite.trace import FEW_ELEMENTS, KEPT, Provenance, Root, Trace
 from dumpwatch.incidents.rules import decide
 from dumpwatch.roles import (
-    APPLIED,
     BACKWARD,
     CONSTANT,
+    DERIVATIVE,
     FROM_GRAPH,
     HOLDS_BATCH,
     HOLDS_WEIGHT,
-    IS_LOSS,
     IS_PARAMETER,
     LEFTOVER,
     TRAINED,
     UNDUMPED,
     WRITTEN,
-    Marks,
 )
-from dumpwatch.table import LENGTH_UNKNOWN, NAN, NEG_INF, NON_FINITE, Rows, pick
+from dumpwatch.table import LENGTH_UNKNOWN, NEG_INF, NON_FINITE
 
 MAX_LOOK_BACK = 20_000
 """Rows within which to search for the operator before an input."""
-
-
-def harmful(rows: Rows, marks: Marks, graph: Graph) -> NDArray[np.intp]:
-    """The rows that are a non-finite loss, applied gradient or weight."""
-    flags = rows["flags"] & NON_FINITE
-    # A buffer may store a mask or a bound. Without a graph only its zeros, or a softmax, tell it from a weight.
-    trained = marks & TRAINED != 0
-    masks = (flags == NEG_INF) & (marks & (IS_PARAMETER | FROM_GRAPH) == IS_PARAMETER)
-    if masks.any():
-        trained &= ~(masks & ((rows["max"] == 0) | (graph.calls.traits[rows["tensor"]] & SOFTMAX).any()))
-    weights = (marks & HOLDS_WEIGHT != 0) & (trained | (flags & NAN != 0))
-    return np.flatnonzero((flags != 0) & (marks & LEFTOVER == 0) & (weights | (marks & (IS_LOSS | APPLIED) != 0)))
 
 
 def follow(trace: Trace, usual: Mapping[int, tuple[int, str]], until: int | None = None) -> Trace:
@@ -52,8 +38,10 @@ def follow(trace: Trace, usual: Mapping[int, tuple[int, str]], until: int | None
     """
     wanted = trace.group <= (len(trace.ids) if until is None else trace.group[until])
     bad = np.flatnonzero((trace.rows["flags"] & NON_FINITE != 0) & (wanted | (trace.marks & IS_PARAMETER != 0)))
-    # A softmax whose inputs are not dumped has no bad row, but must be visited to absorb its mask.
-    blind = (trace.traits & SOFTMAX != 0) & ~trace.has_input[trace.group] & wanted
+    # A call whose inputs are not dumped has no bad row if it absorbs one. Edges tell what it took; without them, it is
+    # only known that a softmax takes a mask.
+    may_absorb = trace.group > trace.group[bad].min(initial=0) if trace.shows.has_edges else trace.traits & SOFTMAX != 0
+    blind = may_absorb & ~trace.has_input[trace.group] & (trace.marks & IS_PARAMETER == 0) & wanted
     visited = np.union1d(bad, np.flatnonzero(blind))
     visited = visited[np.argsort(trace.group[visited], kind="stable")]
     tracer = _Tracer(trace, usual, bad)
@@ -67,8 +55,7 @@ def follow(trace: Trace, usual: Mapping[int, tuple[int, str]], until: int | None
 class _Tracer:
     """Visits the calls in the order they ran. Each bad row descends from an earlier one, or else begins a root.
 
-    An input is linked to the output that it was by an edge of the graph, or else by equal statistics, or else to the
-    latest bad output that nothing has taken yet, which is called loose.
+    An input is linked to the output that it was by an edge of the graph, or else as `Links` guesses.
     """
 
     def __init__(self, trace: Trace, usual: Mapping[int, tuple[int, str]], bad: NDArray[np.intp]) -> None:
@@ -80,15 +67,12 @@ class _Tracer:
             trace.id_list,
         )
         self._root_of = trace.root_of
-        self._values = dict(zip(bad.tolist(), signatures(pick(trace.rows, bad)).tolist(), strict=True))
+        self._links = Links(trace, bad)
+        self._values = self._links.values
         trace.parameters = {self._ids[row]: row for row in self._values if self._marks[row] & IS_PARAMETER}
         self._stored_by_value = {self._values[row]: row for row in trace.parameters.values()}
-        self._by_value: dict[int, int] = {}
         self._by_tensor: dict[int, int] = {}
         self._by_call: dict[int | None, list[int]] = {}
-        self._loose: list[int] = []
-        self._latest = -1
-        """The last row that was loose, taken since or not."""
         self._masks: list[int] = []
         """Rows of minus infinity that wait for a softmax whose inputs are not dumped."""
 
@@ -110,7 +94,8 @@ class _Tracer:
         for row in results:
             self._derive(row, start, inputs, feeders)
             self._note_use(row, row)
-            self._by_value[self._values[row]] = self._by_tensor[self._ids[row]] = row
+            self._by_tensor[self._ids[row]] = row
+            self._links.add(row)
             self._leave(row)
             if self._flags[row] == NEG_INF:
                 self._masks.append(row)
@@ -131,27 +116,29 @@ class _Tracer:
         """Find what an input came from."""
         feeders, slot = self._graph.feeders(self._ids[row]), self._trace.tensor(row).slot
         feeder = feeders[slot] if feeders and slot < len(feeders) else UNDUMPED
-        parent = self._by_tensor.get(feeder, self._by_value.get(self._values[row]))
+        parent = self._by_tensor[feeder] if feeder in self._by_tensor else self._links.equal(row)
         if parent is None and feeder >= 0 and not self._trace.calls.output[feeder] and self._through(row, feeder):
             return
         marks = self._marks[row]
         if not marks & FROM_GRAPH and (copy := self._stored_by_value.get(self._values[row])) is not None:
             marks |= self._marks[copy] & ~TRAINED
         if parent is None and feeder != CONSTANT and not self._predates_the_step(marks):
-            parent = self._loose_parent(row)
+            parent = self._links.loose_parent(row)
         if parent is not None:
             self._descend(row, parent)
             return
         value = Arrival(self._trace, row, marks, feeder)
         source, rule = decide(ARRIVAL_RULES, value)
-        mask = source == "constant" or value.is_mask or self._graph.ends_in_softmax(self._ids[row])
-        self._begin(row, source, rule, mask=mask)
-        self._by_value[self._values[row]] = row
+        placed = source == "constant" or value.writer is not None
+        mask = placed or value.is_mask or self._graph.ends_in_softmax(self._ids[row])
+        root = self._begin(row, source, rule, value.writer if source == "computed" else None, mask)
+        root.placed = placed
+        self._links.add(row)
 
     def _predates_the_step(self, marks: int) -> bool:
         """An inferred batch is only an input that nothing was seen to make, so a loose value may still explain it."""
         is_batch = marks & HOLDS_BATCH and not self._trace.shows.roles_are_inferred
-        return bool(marks & (HOLDS_WEIGHT | LEFTOVER) or is_batch)
+        return bool(marks & (HOLDS_WEIGHT | KEPT | LEFTOVER) or is_batch)
 
     def _through(self, row: int, feeder: int) -> bool:
         """In a dump of inputs only, an input stands for the output of the operator before it."""
@@ -174,11 +161,16 @@ class _Tracer:
         for row in inputs:
             root = self._root_of[row]
             root.softmaxed |= weighs and self._flags[row] == NEG_INF
-            root.checked |= bool(traits & CHECKS)
-            if absorbs or (not spoilt and self._marks[row] & LEFTOVER):
-                root.absorbers.append(row)
+            root.checked |= bool(traits & CHECKS) and (root.in_gradients or not self._marks[row] & FROM_GRAPH)
+            # What is written into another tensor lives on there, although the call may have no result to show it.
+            stored = traits & PLACES and not self._trace.has_output[start] and row != start
+            # A softmax whose result is not shown is known to take only a mask.
+            passes = traits & SOFTMAX and not self._trace.has_output[start] and self._flags[row] != NEG_INF
+            if (absorbs and not (stored or passes)) or (not spoilt and self._marks[row] & LEFTOVER):
+                root.absorbers.setdefault(start, row)
             elif not spoilt:
                 self._leave(row)  # the results are not dumped, so it may go on
+                self._note_use(row, row)
                 continue
             root.ends.discard(row)
 
@@ -200,7 +192,7 @@ class _Tracer:
             return
         shown = bool(self._trace.has_input[start]) or (feeders is not None and UNDUMPED not in feeders)
         # What happened inside a module, or before a call whose inputs are unknown, may be a loose value's doing.
-        if (container or not (shown or inputs)) and (loose := self._loose_parent(row)) is not None:
+        if (container or not (shown or inputs)) and (loose := self._links.loose_parent(row)) is not None:
             self._descend(row, loose)
             return
         root = self._originate(Result(self._trace, row, start, shown or bool(inputs), feeders), container)
@@ -211,7 +203,7 @@ class _Tracer:
 
     def _repeated_from_inside(self, row: int, inputs: list[int]) -> list[int]:
         """A module's record repeats the result of an operator inside it, so an equal earlier row is the same value."""
-        same = self._by_value.get(self._values[row])
+        same = self._links.equal(row)
         return [] if same is None or same in inputs else [same]
 
     def _spoilt_inputs(self, start: int, inputs: list[int]) -> list[int]:
@@ -252,6 +244,7 @@ class _Tracer:
         source, rule = decide(RESULT_RULES, value)
         mask = self._flags[row] == NEG_INF and self._makes_a_mask(row, start, container)
         root = self._begin(row, source, rule, row if trace.group[row] == start else start, mask)
+        root.placed = bool(self._traits[start] & FILLS)
         if held := {"batch": HOLDS_BATCH, "weights": HOLDS_WEIGHT}.get(source):
             # Other users of the same stored value are not origins of their own.
             for feeder in value.feeders or ():
@@ -279,7 +272,7 @@ class _Tracer:
     def _store(self, row: int) -> None:
         """A value that is recorded on its own: a copy of something seen before, or else the end of what went before."""
         marks = self._marks[row]
-        parent = self._by_value.get(self._values[row])
+        parent = self._links.equal(row)
         # A trained weight that merely equals a mask or a buffer is no copy of it.
         copied = parent is not None and not (marks & TRAINED and not self._root_of[parent].live)
         if not copied:
@@ -298,12 +291,14 @@ class _Tracer:
         if marks & HOLDS_BATCH:
             return next((root.row for root in self._trace.roots if root.source == "batch"), None)
         is_mask = self._flags[row] == NEG_INF and not marks & TRAINED
-        return self._latest if not is_mask and self._latest >= 0 and self._root_of[self._latest].live else None
+        latest = self._links.latest
+        return latest if not is_mask and latest is not None and self._root_of[latest].live else None
 
     def _begin_stored(self, row: int) -> None:
         trace, marks = self._trace, self._marks[row]
         ruined = marks & HOLDS_WEIGHT and not trace.intact
         source: Provenance = "batch" if marks & HOLDS_BATCH else "weights" if ruined else "unknown"
+        source = "kept" if marks & KEPT else source
         like_a_mask = (trace.traits & SOFTMAX).any() or trace.rows["max"][row] == 0
         root = self._begin(row, source, "stored_value", mask=like_a_mask or self._graph.ends_in_softmax(self._ids[row]))
         root.softmaxed = root.mask
@@ -314,7 +309,7 @@ class _Tracer:
         known = self._usual.get(self._ids[row])
         usual = known is not None and not self._flags[row] & ~known[0]
         mask = self._flags[row] == NEG_INF and bool(mask or usual)
-        root = Root(row, source, row if named is None else named, rule, mask, usual)
+        root = Root(row, source, row if named is None else named, rule, mask=mask, usual=usual)
         self._trace.roots.append(root)
         self._add(row, root)
         return root
@@ -322,17 +317,32 @@ class _Tracer:
     def _add(self, row: int, root: Root) -> None:
         self._root_of[row] = root
         root.rows.append(row)
-        root.backward |= bool(self._marks[row] & BACKWARD)
+        root.in_gradients = root.in_gradients or self._is_gradient(row, root)
+
+    def _is_gradient(self, row: int, root: Root) -> bool:
+        """Not all that follows the backward pass is one: a job also takes its metrics then."""
+        trace, marks = self._trace, self._marks[row]
+        if not marks & BACKWARD:
+            return False
+        if not trace.shows.roles_are_inferred:  # a backward operator's input may be a value that was saved for it
+            return bool(
+                trace.output[row] or marks & WRITTEN or row == root.row or not trace.has_output[trace.group[row]]
+            )
+        bucket = self._traits[row] & COLLECTIVE and trace.rows["count"][row] > FEW_ELEMENTS
+        shaped = trace.rows["count"][row] > 1 and trace.layout(row).shape in trace.weight_shapes
+        return bool(marks & DERIVATIVE or bucket or shaped)
 
     def _descend(self, row: int, parent: int) -> None:
         self._trace.parent[row] = parent
         self._add(row, self._root_of[parent])
-        self._root_of[parent].ends.discard(parent)
+        # An input whose call's result is not dumped stands for that result, which a mere check does not take.
+        if self._trace.output[parent] or not self._traits[row] & CHECKS:
+            self._root_of[parent].ends.discard(parent)
 
     def _note_use(self, result: int, operator: int) -> None:
         """A value that arrived is named for the first operator that it spoils."""
         root = self._root_of[result]
-        if not self._traits[operator] & (VIEW | OVERWRITES) and not root.computed_with:
+        if not self._traits[operator] & (VIEW | OVERWRITES | PLACES) and not root.computed_with:
             root.computed_with = True
             if not self._trace.output[root.named] and root.source != "computed":
                 root.named = operator
@@ -341,14 +351,4 @@ class _Tracer:
         root = self._root_of[row]
         root.ends.add(row)
         if root.live:
-            self._loose.append(row)
-            self._latest = row
-
-    def _loose_parent(self, row: int) -> int | None:
-        """The latest loose value, if it can have caused this one. Pure minus infinity comes only from its like."""
-        while self._loose:
-            loose = self._loose[-1]
-            if loose in self._root_of[loose].ends and self._root_of[loose].live:
-                return None if self._flags[row] == NEG_INF != self._flags[loose] else loose
-            self._loose.pop()
-        return None
+            self._links.leave(row)

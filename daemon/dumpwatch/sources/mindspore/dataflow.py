@@ -38,9 +38,16 @@ class Flow:
             node.op_type in UPDATES or (assigns(node.op_type) and _OPTIMIZER.search(node.name)) for node in nodes
         )
         fed = [not node.stored if node.op_type == "Parameter" else _is(node, operators.FETCHES) for node in nodes]
-        self.batch = [False] * len(nodes) if self.only_updates else fed
         gradients = [not node.stored for node in nodes] if self.only_updates else self.derivative
         self.backward = self._downstream(gradients)
+        # A backward pass that is compiled apart is given gradients, and the values that its forward pass saved.
+        self.only_differentiates = self.differentiates and all(
+            backward or node.op_type == "Parameter" or node.name.startswith("Expand/") or _is(node, operators.VIEW)
+            for node, backward in zip(nodes, self.backward, strict=True)
+        )
+        if self.only_differentiates:
+            self.backward = [not node.stored for node in nodes]
+        self.batch = [False] * len(nodes) if self.only_updates or self.only_differentiates else fed
         self.from_batch = self._downstream(self.batch)
         self.loss, scaling = self._find_loss()
         self.forward = self._find_forward(scaling)
@@ -49,7 +56,12 @@ class Flow:
         for index, node in enumerate(nodes):
             if helpers[index] and not self.forward[index] and node.name.startswith("Expand/"):
                 self.backward[index] = True
-        self.scale = self._find_scale(helpers)
+        self.differentiating = [
+            self.derivative[index] or (helpers[index] and self.backward[index] and node.name.startswith("Expand/"))
+            for index, node in enumerate(nodes)
+        ]
+        """The backward pass itself, without what is done with its gradients."""
+        self.scale = None if self.only_differentiates else self._find_scale(helpers)
         self.updates = self._find_updates()
 
     def _link_through_state(self) -> None:
@@ -135,7 +147,7 @@ class Flow:
         return chain[cut], {value.node for value in chain[:cut]}
 
     def _find_forward(self, scaling: set[int]) -> list[bool]:
-        if self.only_updates:
+        if self.only_updates or self.only_differentiates:
             return [False] * len(self.nodes)
         if not self.differentiates:
             return [True] * len(self.nodes)
@@ -215,8 +227,7 @@ class Flow:
     @cached_property
     def gradients(self) -> set[int]:
         """Gradients outside the backward pass's own scope: expanded formulas, and what is applied or handed on."""
-        found = {i for i, node in enumerate(self.nodes) if self.backward[i] and node.name.startswith("Expand/")}
-        found &= {index for index, used in enumerate(self._upstream(self.derivative)) if used}
+        found = {index for index, inside in enumerate(self.differentiating) if inside and not self.derivative[index]}
         found.update(update.gradient.node for update in self.updates.values() if update.gradient)
         return found | {value.node for value in self.handed_on.values()}
 
@@ -242,6 +253,24 @@ class Flow:
                     found.setdefault(fitting[min(max(slot - 1, 0), len(fitting) - 1)], value)
                     break
         return found
+
+    def optimizes(self, index: int) -> bool:
+        return self.backward[index] and bool(_OPTIMIZER.search(self.nodes[index].name))
+
+    def forward_of(self, index: int) -> int | None:
+        """The forward operator that a backward one was derived from."""
+        return self._forward_by_identity.get(self.nodes[index].identity) if self.derivative[index] else None
+
+    @cached_property
+    def _forward_by_identity(self) -> dict[bytes, int]:
+        """The casts that are inserted around an operator share its identity."""
+        forward = [(node, index) for index, node in enumerate(self.nodes) if node.identity and self.forward[index]]
+        return {node.identity: index for node, index in sorted(forward, key=lambda each: each[0].op_type != "Cast")}
+
+    def stored_arguments(self, index: int, slots: slice) -> set[str]:
+        """The names of the stored parameters among some of an operator's arguments."""
+        sources = [self.origin(value) for value in self.nodes[index].arguments[slots]]
+        return {self.nodes[source].name for source in sources if source >= 0 and self.nodes[source].stored}
 
     def accumulated(self, name: str) -> Value | None:
         """The gradient that is added to a stored sum of gradients."""

@@ -15,6 +15,7 @@ from dumpwatch.table import Rows
 
 MAX_GRAPHS = 1000
 _GRAPH_FILE = re.compile(r"ms_output_trace_code_graph_(\d{1,9})\.ir")
+_DERIVED = re.compile(r"_(?:Grad_|grad)([A-Z][A-Za-z0-9]*)_[^_]+$")
 _WITH_FILES, _WITHOUT_FILES = Capabilities(has_edges=True), Capabilities()
 
 Programs = WeakValueDictionary[tuple[tuple[int, ir.Ir], ...], GraphMeanings]
@@ -100,6 +101,25 @@ class KernelGraph(ModelGraph):
 
     def feeders(self, tensor: int) -> list[int] | None:
         return self.meanings().feeders(tensor)
+
+    def is_taken(self, tensor: int) -> bool:
+        return self.meanings().is_taken(tensor)
+
+    def is_inserted(self, tensor: int) -> bool:
+        return self.meanings().is_inserted(tensor)
+
+    def forward_of(self, tensor: int) -> str | None:
+        return self.meanings().forward_of(tensor)
+
+    def display_name(self, tensor: int) -> str:
+        own = self._tensors[tensor]
+        derived = _DERIVED.search(own.node) if own.node.startswith("Gradients") and "Grad" not in own.op_type else None
+        return f"the backward pass of {derived[1]}" if derived else own.op_type
+
+    def enclosing(self, tensor: int, folder: str) -> str | None:
+        """A backward operator's scope may name the wrong layer."""
+        scopes = (self.full_name(tensor) or "").split("/")
+        return scopes[-2] if len(scopes) > 2 and scopes[0] == "Default" else None
 
     def ends_in_softmax(self, tensor: int) -> bool:
         return self.meanings().ends_in_softmax(tensor)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dumpwatch.errors import UnreadableError
 from dumpwatch.files import open_regular
@@ -22,6 +23,7 @@ _PARAMETER = re.compile(rb"\n%para(\d{1,9})_([^\n]{0,1000}?) ?: (?=<)" + _TYPE +
 _CALL = re.compile(rb"(\d{1,9})\([^\n]{0,1000}?\) = (?:PrimFunc_)?([^(\n]{1,200})\(")
 _END_OF_ARGUMENTS = re.compile(rb"\) (?:\{instance name|primitive_attrs|cnode_)")
 _ARGUMENT = re.compile(rb"%(?:para)?\d+|[,(\[\])]")
+_NAMED_ARGUMENT = re.compile(rb"(%para\d+)_([\w.]{1,1000})")
 _RESULT = re.compile(_TYPE)
 _NAME = re.compile(rb"# Fullname with scope: \(([^\n]{0,4096})\)")
 _IDENTITY = re.compile(rb'unique_id: "?(\d+)')
@@ -100,6 +102,7 @@ def _parse(path: str, entries: Iterator[bytes]) -> GraphFile | None:
         nodes.append(Node("Parameter", _text(name), (), b"Float" in dtype, shape, b"IsWeight: true" in rest))
     offsets = [0] * len(nodes)
     offset = len(entry)
+    nameless = any(not node.name for node in nodes)
     results: tuple[Value, ...] | None = None
     for count, entry in enumerate(entries):
         if count > MAX_NODES:
@@ -109,6 +112,8 @@ def _parse(path: str, entries: Iterator[bytes]) -> GraphFile | None:
             end = _END_OF_ARGUMENTS.search(entry, call.end(), signature)
             listed = entry[call.end() : end.start() if end else signature].rstrip()
             arguments = _arguments(listed if end else listed[:-1], known)
+            if nameless:
+                _name_parameters(nodes, known, listed)
             if call[2] in _BOOKKEEPING:
                 known[b"%" + call[1]] = _resolve(call[2], arguments, listed)
             else:
@@ -121,6 +126,14 @@ def _parse(path: str, entries: Iterator[bytes]) -> GraphFile | None:
     if not entry.rstrip().endswith(b"}"):
         return None
     return GraphFile(path, Ir(tuple(nodes), results or ()), offsets)
+
+
+def _name_parameters(nodes: list[Node], known: _Known, listed: bytes) -> None:
+    """A backward pass that is compiled apart names its parameters only where it uses them."""
+    for token, name in _NAMED_ARGUMENT.findall(listed):
+        value = known.get(token)
+        if isinstance(value, Value) and value.node >= 0 and not nodes[value.node].name:
+            nodes[value.node] = replace(nodes[value.node], name=_text(name))
 
 
 def _text(name: bytes) -> str:
@@ -187,5 +200,8 @@ def frames(file: GraphFile, node: int) -> list[Frame]:
     except (OSError, UnreadableError):
         return []
     lines = entry.partition(f"({file.ir.nodes[node].name})")[2]
-    found = [Frame(path, int(line), code.strip().removesuffix("/")) for path, line, code in _FRAME.findall(lines)]
+    found = [
+        Frame(path, int(line), code.partition("/<~~")[0].strip().removesuffix("/"))
+        for path, line, code in _FRAME.findall(lines)
+    ]
     return [frame for frame in reversed(found) if not frame.code.startswith("def ")]

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from dumpwatch.graph.operators import KEEPS_STATISTICS, traits
 from dumpwatch.model import Tensor
 from dumpwatch.sources.mindspore.dataflow import Flow
 from dumpwatch.sources.mindspore.ir import GraphFile
+from dumpwatch.sources.mindspore.optimizers import UPDATES
 
 
 def flattened(name: str) -> str:
@@ -68,7 +70,23 @@ class Program:
             for name, update in flow.updates.items()
             if flow.only_updates and not flow.nodes[update.node].op_type.startswith(("Assign", "Inplace"))
         }
-        self.weights = (used | fused) - scales
+        self.statistics = {
+            name
+            for flow in flows
+            for index, node in enumerate(flow.nodes)
+            if traits(node.op_type) & KEEPS_STATISTICS
+            for name in flow.stored_arguments(index, slice(3, 5))
+        }
+        """The names of the norms' moving means and variances."""
+        self.moments = {
+            name
+            for flow in flows
+            for index, node in enumerate(flow.nodes)
+            if node.op_type in UPDATES
+            for name in flow.stored_arguments(index, slice(1, min(filter(None, UPDATES[node.op_type]))))
+        }
+        """The names of what the fused optimizers keep for each weight."""
+        self.weights = (used | fused) - scales - self.statistics
         """The names of the stored parameters that the model computes with."""
         self.scales = scales
         self.trained = {name for flow in flows for name in flow.updates} & self.weights

@@ -6,6 +6,7 @@ import numpy as np
 
 from dumpwatch.graph import operators
 from dumpwatch.graph.calls import Calls, signatures
+from dumpwatch.graph.code_lines import code_lines
 from dumpwatch.graph.model_graph import Landmarks, Meanings
 from dumpwatch.graph.operators import traits
 from dumpwatch.model import Tensor
@@ -13,9 +14,13 @@ from dumpwatch.roles import (
     APPLIED,
     BACKWARD,
     CONSTANT,
+    DERIVATIVE,
     FROM_GRAPH,
     HOLDS_BATCH,
+    HOLDS_STATE,
+    HOLDS_STATISTICS,
     HOLDS_WEIGHT,
+    IN_OPTIMIZER,
     IS_LOSS,
     IS_PARAMETER,
     IS_SCALE,
@@ -37,10 +42,13 @@ from dumpwatch.table import Rows, pick
 # Names that MindSpore itself gives, in its stock training cells and optimizers.
 _BATCH = re.compile(r"inputs\d+|data|label")
 _SCALE = re.compile(r"scale_sense|loss_scale|scale_value")
+_MOMENT = re.compile(r"(moments?\d?|adam_[mv]|lamb_[mv]|vhat|mean_(square|grad)|exp_avg(_sq)?)[._].+")
+_STATISTICS = re.compile(r"(.*[._])?(moving_(mean|variance)|running_(mean|var))")
 _STATE = re.compile(
-    r"(moments?\d?|adam_[mv]|lamb_[mv]|vhat|accum(_update|_grads)?|stat|mean_(square|grad)|exp_avg(_sq)?)[._].+"
+    r"(accum(_update|_grads)?|stat)[._].+"
     r"|learning_rate.*|momentum|global_step|beta\d_power|(current|last_overflow)_iterator_step"
 )
+_CASTS = re.compile(r"[Cc]ast|astype|\.(to|half)\(")
 _GUESSES = 3
 """Steps in which to try linking weights by value. At first, many are alike: all zeros or all ones."""
 
@@ -95,8 +103,12 @@ class GraphMeanings(Meanings):
 
     def _holds(self, flow: Flow, index: int) -> int:
         node = flow.nodes[index]
+        if node.stored and node.name in self.program.statistics:
+            return HOLDS_STATISTICS
         if node.stored and node.name in self.program.weights:
             return HOLDS_WEIGHT | (TRAINED if node.name in self.program.trained else 0)
+        if node.stored and (node.name in self.program.moments or _MOMENT.fullmatch(node.name)):
+            return HOLDS_STATE
         if node.op_type == "Parameter" and (index == flow.scale or node.name in self.program.scales):
             return IS_SCALE
         return HOLDS_BATCH if flow.batch[index] else 0
@@ -112,11 +124,17 @@ class GraphMeanings(Meanings):
             role, marks = Role.UNKNOWN, self._of_input(tensor, flow, index)
         else:
             role, marks = _of_output(tensor, flow, index)
+        if node.op_type != "Parameter":
+            marks |= (DERIVATIVE if flow.differentiating[index] else 0) | (IN_OPTIMIZER if flow.optimizes(index) else 0)
         return role, marks | FROM_GRAPH | (BACKWARD if flow.backward[index] else 0)
 
     def _of_parameter(self, flow: Flow, index: int) -> Meaning:
         """What is neither a weight nor the batch is a gradient that another graph made, or the optimizer's own."""
         marks = IS_PARAMETER | self._holds(flow, index)
+        if flow.only_differentiates:
+            return Role.UNKNOWN, IS_PARAMETER
+        if marks & HOLDS_STATISTICS:
+            return Role.RUNNING_STATISTICS, marks
         if marks & (HOLDS_WEIGHT | HOLDS_BATCH):
             return (Role.WEIGHT if marks & HOLDS_WEIGHT else Role.BATCH), marks
         return (Role.GRADIENT if flow.backward[index] else Role.OPTIMIZER_STATE), marks
@@ -129,7 +147,7 @@ class GraphMeanings(Meanings):
         marks = UPDATE if held & TRAINED and flow.backward[index] else 0
         if node.op_type in UPDATES:
             role, more = _of_update(tensor, node.op_type)
-            return role, marks | (more if held & HOLDS_WEIGHT else more & (WRITTEN | LEFTOVER))
+            return role, marks | (more if held & HOLDS_WEIGHT else more & (WRITTEN | LEFTOVER | HOLDS_STATE))
         if tensor.slot == 0 and target >= 0 and flow.nodes[target].stored:
             return Role.UNKNOWN, marks | (held | WRITTEN if tensor.io == "input" else 0)
         if tensor.io == "input":
@@ -142,7 +160,7 @@ class GraphMeanings(Meanings):
         node, marks = flow.nodes[index], 0
         source = node.arguments[tensor.slot].node if tensor.slot < len(node.arguments) else CONSTANT
         if source >= 0 and (flow.nodes[source].op_type == "Parameter" or flow.batch[source]):
-            marks |= self._holds(flow, source) & ~IS_SCALE
+            marks |= self._holds(flow, source) & ~(IS_SCALE | (HOLDS_STATISTICS if flow.backward[index] else 0))
             if tensor.slot > 2 and node.op_type.startswith("BatchNorm") and not flow.backward[index]:
                 marks |= WRITTEN  # the moving mean and variance
         if flow.loss and flow.loss.node == index and tensor.slot == 0 and traits(node.op_type) & operators.REDUCES:
@@ -298,6 +316,27 @@ class GraphMeanings(Meanings):
             for value in flow.nodes[index].arguments
         ]
 
+    def is_taken(self, tensor_id: int) -> bool:
+        found = self._locate(tensor_id)
+        if not found or not (users := found[1].users[found[2]]):
+            return False
+        # What is stored lives on in its parameter, whose own row tells what becomes of it.
+        return not all(assigns(found[1].nodes[user].op_type) for user in users)
+
+    def is_inserted(self, tensor_id: int) -> bool:
+        """The compiler's own casts have no lines, and those of mixed precision end in MindSpore's."""
+        found = self._locate(tensor_id)
+        if not found or found[1].nodes[found[2]].op_type != "Cast":
+            return False
+        line = code_lines(ir.frames(self.program.files[found[0]], found[2])).innermost
+        return not (line and _CASTS.search(line.code))
+
+    def forward_of(self, tensor_id: int) -> str | None:
+        found = self._locate(tensor_id)
+        forward = found[1].forward_of(found[2]) if found else None
+        own = self._any.get((found[0], forward)) if found and forward is not None else None
+        return None if own is None else self._tensors[own].node
+
     def ends_in_softmax(self, tensor_id: int) -> bool:
         found = self._locate(tensor_id)
         return found is not None and found[1].ends_in_softmax(found[2])
@@ -350,7 +389,7 @@ def _of_update(tensor: Tensor, op_type: str) -> Meaning:
         return Role.GRADIENT, APPLIED
     if tensor.slot == rate:
         return Role.UNKNOWN, 0
-    return Role.UNKNOWN, WRITTEN | (HOLDS_WEIGHT | TRAINED if tensor.slot == 0 else 0)
+    return Role.UNKNOWN, WRITTEN | (HOLDS_WEIGHT | TRAINED if tensor.slot == 0 else HOLDS_STATE)
 
 
 def _by_name(parameter: str) -> Meaning:
@@ -358,6 +397,10 @@ def _by_name(parameter: str) -> Meaning:
         return Role.BATCH, IS_PARAMETER | HOLDS_BATCH
     if _SCALE.fullmatch(parameter):
         return Role.OPTIMIZER_STATE, IS_PARAMETER | IS_SCALE
+    if _STATISTICS.fullmatch(parameter):
+        return Role.RUNNING_STATISTICS, IS_PARAMETER | HOLDS_STATISTICS
+    if _MOMENT.fullmatch(parameter):
+        return Role.OPTIMIZER_STATE, IS_PARAMETER | HOLDS_STATE
     if _STATE.fullmatch(parameter):
         return Role.OPTIMIZER_STATE, IS_PARAMETER
     return Role.WEIGHT, IS_PARAMETER | HOLDS_WEIGHT | TRAINED
@@ -372,7 +415,7 @@ def _by_type(tensor: Tensor) -> Meaning:
         return role, marks | BACKWARD | UPDATE
     output, known = tensor.io == "output", traits(tensor.op_type)
     if tensor.node.startswith("Gradients") or known & operators.GRADIENT:
-        return (Role.GRADIENT if output else Role.UNKNOWN), BACKWARD
+        return (Role.GRADIENT if output else Role.UNKNOWN), BACKWARD | DERIVATIVE
     if not output:
         return Role.UNKNOWN, 0
     if _has_no_result(tensor):

@@ -20,6 +20,7 @@ _SHOWS = Capabilities(
     backward_omits_saved=True,
     calls_may_be_hidden=True,
     updates_may_be_hidden=True,
+    how_to_see_more='Record more calls, with "level": "mix" and "risk_level": "ALL", and run this step again.',
 )
 
 
@@ -63,6 +64,10 @@ class InferredGraph(ModelGraph):
         self._folder = ""
         self._execution = -1
         self._version = 0
+        self._weights = 0.0, 0
+        """A sum that changes when the weights do, and the number of steps that have shown it."""
+        self._accumulates = False
+        """Whether each step is one micro-batch, whose loss is divided by the steps from one update to the next."""
 
     def shows(self) -> Capabilities:
         return _SHOWS
@@ -88,6 +93,16 @@ class InferredGraph(ModelGraph):
             self._adopt(self._inferences.of(rows, again=True))
             self._known[rows["tensor"]] = True
         self._pending = [(folder, piece) for folder, piece in self._pending if self._is_new(piece)]
+        if self._leading and self._leading.divisor > 1 and not self._accumulates:
+            self._count_steps_to_an_update(rows, self._leading)
+
+    def _count_steps_to_an_update(self, rows: Rows, leading: Inference) -> None:
+        shown = np.isin(rows["tensor"], [weight.value for weight in leading.landmarks.weights])
+        (last, steps), total = self._weights, float(np.nansum(rows["l2"][shown]))
+        self._weights = total, steps + 1 if total == last else 1
+        if total != last and steps == leading.divisor:
+            self._accumulates = True
+            self._version += 1
 
     def _is_new(self, rows: Rows) -> bool:
         if len(self._known) < len(self._tensors):
@@ -118,7 +133,10 @@ class InferredGraph(ModelGraph):
 
     def landmarks(self) -> Landmarks:
         self.meanings()
-        return self._leading.landmarks if self._leading else super().landmarks()
+        if not self._leading:
+            return super().landmarks()
+        landmarks = self._leading.landmarks
+        return landmarks._replace(loss_factor=self._leading.divisor) if self._accumulates else landmarks
 
     def frames(self, tensor: int, folder: str) -> list[Frame]:
         return stacks.frames(folder or self._folder, self._tensors[tensor].node)

@@ -5,6 +5,7 @@ import re
 from dumpwatch.model import Tensor
 
 _MODULE = re.compile(r"(?:Module|Cell)\.(?:(.*)\.)?[^.]*\.(?:forward|backward|parameters_grad)(?:\.\d+)?")
+_IN_PLACE = re.compile(r"__i(?!nvert|nt_|ndex|ter)\w+__|.*[^_]_")
 
 
 def is_module(node: str) -> bool:
@@ -30,6 +31,10 @@ def parameter_name(tensor: Tensor) -> str | None:
 def is_backward(node: str) -> bool:
     """Whether it is the record of a backward call, or of a module's gradients."""
     return ".backward" in node or ".parameters_grad" in node
+
+
+def is_in_place(op_type: str) -> bool:
+    return bool(_IN_PLACE.fullmatch(op_type))
 
 
 def display_name(tensor: Tensor) -> str:

@@ -3,9 +3,12 @@
 import os
 from collections.abc import Sequence
 
+from dumpwatch.graph.calls import Calls
+from dumpwatch.graph.graphs import ByRank
 from dumpwatch.model import Tensor
 from dumpwatch.sources.paths import LOOSE, Layout
 from dumpwatch.sources.plain import reader
+from dumpwatch.sources.plain.graph import PlainGraph
 from dumpwatch.sources.records import Records
 from dumpwatch.sources.source import Place, Reader, Source
 from dumpwatch.table import Catalog
@@ -19,6 +22,10 @@ class Plain(Source):
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
         watched = reader.WATCHED if place.iteration is None else reader.WATCHED_PER_STEP
         return reader.PlainReader(folder, catalog, watched)
+
+    def graphs(self, root: str, calls: Calls) -> ByRank:
+        graph = PlainGraph(calls, self.name)
+        return lambda _: graph
 
     def recognises(self, name: str) -> bool:
         return reader.recognises(name)

@@ -1,0 +1,85 @@
+"""Says where in a tensor the bad elements are: in which samples, rows or channels."""
+
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dumpwatch.errors import UnreadableError
+from dumpwatch.files import open_regular
+from dumpwatch.findings import Elements
+from dumpwatch.graph.operators import KEEPS_STATISTICS, plain
+from dumpwatch.incidents.non_finite.trace import KEPT, Trace
+from dumpwatch.roles import BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IN_OPTIMIZER, UPDATE
+from dumpwatch.sources.lookup import tensor_files
+from dumpwatch.stats import arrays
+from dumpwatch.stats.dtypes import decode
+from dumpwatch.tensorfiles import tensors
+
+MAX_ELEMENTS = 1 << 26
+"""A larger tensor is not read again, since the judge waits for it."""
+MAX_LISTED = 6
+
+
+def axes(trace: Trace, row: int) -> tuple[str, ...]:
+    """A noun for a position along each axis. The first is a sample only if it is as long as the batch."""
+    shape, marks = trace.layout(row).shape, trace.marks[row]
+    nouns = [f"axis-{axis} position" for axis in range(len(shape))]
+    batches = np.flatnonzero((trace.marks & HOLDS_BATCH != 0) & (trace.rows["count"] > 1))
+    size = trace.layout(int(batches[0])).shape[:1] if len(batches) else None
+    of_weights = marks & (HOLDS_WEIGHT | KEPT | UPDATE | IN_OPTIMIZER) or (
+        marks & BACKWARD and shape in trace.weight_shapes
+    )
+    if shape and shape[:1] == size and (marks & HOLDS_BATCH or not of_weights):
+        spatial = trace.traits[row] & KEEPS_STATISTICS or "conv" in plain(trace.tensor(row).op_type)
+        nouns[0] = "sample"
+        if len(shape) == 2 or (spatial and len(shape) > 2):
+            nouns[1] = "channel"
+    elif len(shape) <= 2:
+        nouns = [["element"], ["row", "column"]][len(shape) - 1][: len(shape)]
+    return tuple(nouns)
+
+
+def locate(root: str, elements: Elements) -> str | None:
+    """None if the tensor is a single number, or its file is too large, gone or changed."""
+    seen = elements.seen
+    if not 1 < (seen.statistics.count or 0) <= MAX_ELEMENTS:
+        return None
+    folders = [os.fsencode(folder.removeprefix(root).lstrip("/")) for folder in elements.folders]
+    try:
+        path = tensor_files(root, folders, [seen]).get(0)
+        hit = _bad_positions(path, elements) if path else None
+    except (OSError, UnreadableError):
+        return None
+    if hit is None:
+        return None
+    parts = [_listed(noun, found) for noun, found in zip(elements.axes, hit, strict=True) if len(found) > 1]
+    return f"In {'; in '.join(parts)}" + ("." if all(found.all() for found in hit) else " (counting from 0).")
+
+
+def _bad_positions(path: str, elements: Elements) -> list[NDArray[np.bool_]] | None:
+    """For each axis, whether a position holds a bad element. Beside a NaN, minus infinity may be a mask."""
+    values, stored = elements.seen.statistics, tensors.locate(path)
+    if stored.shape != values.shape:
+        return None
+    hit, start, total = [np.zeros(length, bool) for length in stored.shape], 0, 0
+    with open_regular(path) as file:
+        arrays.check(stored, os.fstat(file.fileno()).st_size)
+        for piece in arrays.in_logical_order(file.fileno(), stored):
+            decoded = decode(piece, stored.dtype).ravel()
+            bad = np.flatnonzero(np.isnan(decoded) | np.isposinf(decoded) if values.nan else np.isinf(decoded))
+            for found, positions in zip(hit, np.unravel_index(bad + start, stored.shape), strict=True):
+                found[positions] = True
+            start, total = start + len(decoded), total + len(bad)
+    expected = (values.nan or values.neg_inf or 0) + (values.pos_inf or 0)
+    return hit if total == expected else None
+
+
+def _listed(noun: str, found: NDArray[np.bool_]) -> str:
+    positions = np.flatnonzero(found).tolist()
+    if len(positions) == len(found):
+        return f"all {len(found):,} {noun}s"
+    if len(positions) == 1:
+        return f"{noun} {positions[0]} of {len(found):,}"
+    more = f" and {len(positions) - MAX_LISTED:,} more" if len(positions) > MAX_LISTED else ""
+    return f"{noun}s {', '.join(map(str, positions[:MAX_LISTED]))}{more} of {len(found):,}"
