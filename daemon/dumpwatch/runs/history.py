@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.errors import plain, printable
 from dumpwatch.model import Tensor
+from dumpwatch.runs import figures
 from dumpwatch.runs.reader import RunReader
 from dumpwatch.store.schema import BUCKET
 from dumpwatch.table import Catalog, Rows
@@ -72,20 +74,23 @@ def query(
     *,
     last: int | None = None,
 ) -> History:
-    """The history of `node`: a name as the dump or the graph spells it, a glob, or a part of a single name.
+    """The history of `node`: a name as the dump or the graph spells it, a glob, a part of a single name, or a role.
 
     `last` keeps only so many of each series' latest points. Any thread may call it.
     """
     tensors = reader.catalog.tensors.values[:]
     wanted = printable(node)[:MAX_NAME]
-    ids, nearest, problem = _find(tensors, wanted, reader)
+    ids, nearest, problem = _find(tensors, wanted, reader, rank)
+    role = None if any(tensor.node == wanted for tensor in tensors) else figures.spelt(wanted)
+    if role in figures.FIGURES and (series := _of_figure(reader, role, rank, last)):
+        return History(run=reader.name, series=tuple(series))
     if not ids:
         return History(run=reader.name, nearest=tuple(nearest[:MAX_NEAREST]), problem=problem)
     chosen = [each for each in ids if io in (None, tensors[each].io) and slot in (None, tensors[each].slot)]
     if not chosen:
         slots = sorted({(tensors[each].io, tensors[each].slot) for each in ids})[:MAX_TENSORS]
         return History(run=reader.name, problem=f"{wanted} has only {', '.join(f'{a} {b}' for a, b in slots)}")
-    series: list[Series] = []
+    series = []
     room, omitted = MAX_POINTS, len(chosen[MAX_TENSORS:])
     # A bucket at a time, since the store reads whole buckets into memory.
     for _, bucket in groupby(chosen[:MAX_TENSORS], key=lambda each: each // BUCKET):
@@ -107,13 +112,33 @@ def query(
     return History(run=reader.name, series=tuple(series), omitted=omitted)
 
 
-def _find(tensors: Sequence[Tensor], wanted: str, reader: RunReader) -> tuple[list[int], list[str], str]:
+def _of_figure(reader: RunReader, name: str, rank: int | None, last: int | None) -> list[Series]:
+    """Each rank has a graph of its own, since the stages of a pipeline hold different parts of the model."""
+    series = []
+    for own in [each for each in reader.ranks() if rank in (None, each)][:MAX_TENSORS]:
+        graph = reader.graph(own)
+        if tensors := figures.tensors_for(graph, name):
+            latest = slice(-min(last or MAX_POINTS, MAX_POINTS), None)
+            points, rows = (part[latest] for part in figures.figure(reader, graph, name, tensors, own))
+            if len(rows):
+                found = series_of(reader.catalog, points, rows)
+                tensor = found.tensor if name == "loss" else Tensor(0, "", name, "output", 0)
+                series.append(replace(found, tensor=tensor, dtype=figures.LAYOUT.dtype, shape=figures.LAYOUT.shape))
+    return series
+
+
+def _find(
+    tensors: Sequence[Tensor], wanted: str, reader: RunReader, rank: int | None
+) -> tuple[list[int], list[str], str]:
     """The numbers of the tensors that are meant, or else the nearest names and what went wrong."""
     if exact := [number for number, tensor in enumerate(tensors) if tensor.node == wanted]:
         return exact, [], ""
     wanted = wanted.strip()
     ranks = reader.ranks()
-    graph = reader.graph(ranks[0]) if ranks else None
+    graph = reader.graph(rank if rank is not None and rank in ranks else ranks[0]) if ranks else None
+    role = figures.spelt(wanted)
+    if graph and role and (playing := figures.tensors_for(graph, role)):
+        return [number for number in playing if number < len(tensors)], [], ""
     numbers: dict[Name, list[int]] = {}
     for number, tensor in enumerate(tensors):
         name = Name.of(tensor.node, tensor.op_type, graph.full_name(number) if graph else None)
@@ -130,7 +155,8 @@ def _find(tensors: Sequence[Tensor], wanted: str, reader: RunReader) -> tuple[li
         return sorted(number for name in found for number in numbers[name]), [], ""
     if not tensors:
         return [], [], "no tensor has been checked yet"
-    return [], nearest_names([wanted], (tensor.node for tensor in tensors)), f"no node is named {wanted}"
+    lacks = f", and the dump does not show the {role.replace('_', ' ')}" if role else ""
+    return [], nearest_names([wanted], (tensor.node for tensor in tensors)), f"no node is named {wanted}{lacks}"
 
 
 def split(points: Rows, rows: Rows) -> Iterator[tuple[Rows, Rows]]:
