@@ -63,7 +63,9 @@ class Examiner(Struct):
             self._record(piece, rows)
 
     def _place(self, folder: Folder, segment: Segment) -> StepHeader:
-        arrival = Arrival(folder.key, folder.found, self.scanner.exists)
+        place = segment.place
+        part = self.graphs.of(place.rank).pass_of(int(segment.rows["tensor"][0])) if place.timed else None
+        arrival = Arrival(folder.key, folder.found, self.scanner.exists, part)
         return self.rank_of(segment.place.rank).place(segment, arrival, folder.found_in)
 
     def _prepare(self, folder: Folder, segment: Segment, head: StepHeader) -> _Piece:

@@ -89,16 +89,8 @@ def last_good_iteration(launches: Launches, incidents: Sequence[Incident], flawe
         return next((h for h in reversed(heads) if h.settled and not any(key in flawed for key in h.folders)), None)
 
     for fault in incidents:
-        if (
-            fault.state == "open"
-            and fault.is_alert
-            and kinds.of(fault.kind).is_of_values
-            and (stint := launches.stint_of(fault))
-        ):
-            steps = stint.heads
-            began = next((at for at, head in enumerate(steps) if head.iteration == fault.onset), 0)
-            good = last_good(steps[:began])
-            return good.iteration if good else None
+        if fault.state == "open" and fault.is_alert and kinds.of(fault.kind).is_of_values:
+            return fault.last_good_iteration
     reached = [last_good(stint.heads) for stint in launches.current()]
     places = [(head.execution, head.iteration) for head in reached if head]
     return min(places)[1] if places and len(places) == len(reached) else None

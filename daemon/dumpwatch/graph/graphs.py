@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.code_lines import CodeLines, code_lines
-from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph
+from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph, Pass
 from dumpwatch.roles import Marks, Weight
 from dumpwatch.table import Catalog, Rows, pick
 
@@ -185,6 +185,10 @@ class Graph:
     @_locked
     def enclosing(self, tensor: int, folder: str = "") -> str | None:
         return self._of(tensor).enclosing(tensor, folder)
+
+    @_locked
+    def pass_of(self, tensor: int) -> Pass | None:
+        return self._of(tensor).pass_of(tensor)
 
     @_locked
     def feeders(self, tensor: int) -> list[int] | None:

@@ -1,6 +1,6 @@
 """What one source can say about the model of one rank."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from dumpwatch.graph.calls import Calls
 from dumpwatch.roles import Frame, Marks, Weight
 from dumpwatch.table import Rows
+
+Pass = Literal["forward", "backward", "update"]
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -101,6 +103,10 @@ class ModelGraph:
     def is_scaled(self) -> bool:
         """Whether the job scales its loss, even if no row shows the scale."""
         return self.landmarks().scale is not None
+
+    def pass_of(self, tensor: int) -> Pass | None:
+        """For a job whose backward pass is compiled apart: the part of a step that the tensor's graph is."""
+        return None
 
     def feeders(self, tensor: int) -> list[int] | None:
         """For each input of the tensor's operator: a tensor of what feeds it, CONSTANT or UNDUMPED."""

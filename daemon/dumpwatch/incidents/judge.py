@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from dumpwatch import kinds
 from dumpwatch.clock import Clock
 from dumpwatch.findings import MAX_EPISODES, Finding, anchor
 from dumpwatch.graph import Graphs
@@ -183,6 +184,7 @@ class Judge:
         if grounds != self._grounds:
             self._grounds = grounds
             cases = merge(map(self._as_configured, (*self._standing(held), *self.pace.findings)), stride)
+            cases = [case._replace(incident=self._with_last_good(case.incident)) for case in cases]
             self._register.update(cases, self._has_judged, lambda each: (each.rank, each.execution) in self.ended)
         return self._register.incidents
 
@@ -223,6 +225,13 @@ class Judge:
         if finding.incident.is_alert or finding.family == "other":
             return replace(finding, incident=self._rules.ignores.apply(finding.incident))
         return finding
+
+    def _with_last_good(self, incident: Incident) -> Incident:
+        launch = self._launches.get(incident.execution)
+        state = launch.ranks.get(incident.rank) if launch else None
+        if not state or not incident.is_alert or not kinds.of(incident.kind).is_of_values:
+            return incident
+        return replace(incident, last_good_iteration=state.memory.checked_before(incident.onset))
 
     def _has_judged(self, incident: Incident) -> bool:
         launch = self._launches.get(incident.execution)

@@ -4,6 +4,8 @@ from msgspec import Struct, field
 
 from dumpwatch.findings import Episodes, Family, Finding, Origin
 
+MAX_RUNS = 32
+
 
 class OverflowSeries(Struct, frozen=True, kw_only=True):
     """Steps in a row whose gradients overflowed."""
@@ -40,6 +42,8 @@ class RankMemory(Episodes, kw_only=True):
     since: tuple[int, int] | None = None
     """The execution and iteration of the first step seen."""
     iteration: int | None = None
+    checked: tuple[tuple[int, int, int], ...] = ()
+    """The latest iterations that were checked whole, as runs of a first one, a last one and their stride."""
     stride: int = 0
     """The least distance between two dumped iterations."""
     graphs: frozenset[int] = frozenset()
@@ -60,3 +64,18 @@ class RankMemory(Episodes, kw_only=True):
     period: int = 0
     """Steps from one update to the next, which gradient accumulation makes more than one; 0 if none was seen."""
     since_update: int = 0
+
+    def note_checked(self, iteration: int) -> None:
+        first, last, stride = self.checked[-1] if self.checked else (iteration, iteration, 1)
+        if iteration > last and (first == last or iteration - last == stride):
+            self.checked = (*self.checked[:-1], (first, iteration, iteration - last))
+        else:
+            self.checked = (*self.checked[1 - MAX_RUNS :], (iteration, iteration, 1))
+
+    def checked_before(self, iteration: int) -> int | None:
+        earlier = (
+            min(last, first + (iteration - 1 - first) // stride * stride)
+            for first, last, stride in self.checked
+            if first < iteration
+        )
+        return max(earlier, default=None)

@@ -71,8 +71,7 @@ class RankState:
 
     def _take(self, memory: RankMemory, step: Step, rules: Rules, whole: bool) -> bool:
         graph, rows = self._graph, step.rows
-        if step.execution != memory.execution:
-            _restart(memory, step)
+        memory.execution = step.execution
         here = (step.execution, step.iteration)
         memory.since = min(memory.since or here, here)  # numbers can go backwards
         if not len(rows):
@@ -94,18 +93,3 @@ class RankState:
         if whole:
             conclude(look)
         return bool(look.reached)
-
-
-def _restart(memory: RankMemory, step: Step) -> None:
-    """The job has started again: whatever was open is over, and nothing is known of the new one."""
-    scaler.end(memory)
-    memory.close()
-    fresh = RankMemory(
-        since=memory.since,
-        execution=step.execution,
-        steps=memory.steps,
-        stride=memory.stride,
-        episodes=memory.episodes,
-    )
-    for name in RankMemory.__struct_fields__:
-        setattr(memory, name, getattr(fresh, name))

@@ -74,6 +74,8 @@ class Register:
 
     def _as(self, known: Incident | None, incident: Incident) -> Incident:
         number, opened_at = (known.id, known.opened_at) if known else (self._next_id(), self._clock.wall())
+        if known and known.onset == incident.onset and incident.last_good_iteration is None:
+            incident = replace(incident, last_good_iteration=known.last_good_iteration)  # the judge has forgotten it
         return replace(incident, id=number, run=self._run, opened_at=opened_at)
 
     def _admit(self, case: Case, unmatched: list[Incident], has_judged: Callable[[Incident], bool]) -> Incident | None:

@@ -43,9 +43,10 @@ def tensors_for(graph: Graph, name: str) -> list[int]:
         "loss": [landmarks.loss, *landmarks.more_losses],
         "loss_scale": [landmarks.scale],
         "learning_rate": [weight.rate for weight in weights if weight.rate is not None][:1],
-        **dict.fromkeys(("weight", "weight_norm"), [weight.value for weight in weights]),
-        **dict.fromkeys(("gradient", "gradient_norm"), [weight.gradient for weight in weights]),
+        "weight": [weight.value for weight in weights],
+        "gradient": [weight.gradient for weight in weights],
     }
+    choices["weight_norm"], choices["gradient_norm"] = choices["weight"], choices["gradient"]
     if landmarks.gradient_norm is not None:
         choices["gradient_norm"] = [landmarks.gradient_norm]
     found = sorted({tensor for tensor in choices.get(name, ()) if tensor is not None})

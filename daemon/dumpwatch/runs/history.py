@@ -149,9 +149,9 @@ def _find(
         found = [name for name in numbers if part in flatten(name.spellings[0]).lower()]
         found = found or [name for name in numbers if any(part in flatten(each).lower() for each in name.spellings)]
         nodes = sorted({name.spellings[0] for name in found}, key=lambda node: (len(node), node))
-        if len(nodes) > 1:
+        if len(nodes) > 1 and not role:
             return [], nodes, f"{wanted} is part of {len(nodes)} names; give one of them, or a glob with *"
-    if found:
+    if found and not (role and len(found) > 1):
         return sorted(number for name in found for number in numbers[name]), [], ""
     if not tensors:
         return [], [], "no tensor has been checked yet"

@@ -104,6 +104,8 @@ class StepHeader(Struct, kw_only=True, omit_defaults=True, gc=False):
     """Its source says that no more rows will come."""
     closed: bool = False
     """Its last row is one that its source writes only at the end of a step."""
+    differentiated: bool = False
+    """It has a backward pass that was compiled apart."""
     restart: bool = False
     """It is the first of a stint."""
     execution: int = 0

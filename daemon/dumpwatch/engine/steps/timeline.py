@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch.engine.discovery.segments import Segment
 from dumpwatch.engine.launches import restarts
 from dumpwatch.engine.launches.launches import LIVE
 from dumpwatch.engine.launches.stint import PAUSE, last_write
+from dumpwatch.engine.steps import passes
+from dumpwatch.graph.model_graph import Pass
 from dumpwatch.sources import known
 from dumpwatch.store import RunStore
 from dumpwatch.store.schema import StepHeader
@@ -27,6 +30,8 @@ class Arrival(Struct, frozen=True):
     """When its scan began, in microseconds since 1970."""
     exists: Callable[[bytes], bool]
     """Tells whether a folder is still there."""
+    part: Pass | None = None
+    """Which part of a step its graph is, if that is not a whole one."""
 
 
 def _time_of(head: StepHeader) -> tuple[int, int, int]:
@@ -115,9 +120,16 @@ class Timeline:
     def _place_timed(self, segment: Segment, start: int, arrival: Arrival) -> tuple[StepHeader, bool]:
         heads, iteration = self.heads, segment.place.iteration
         index = bisect.bisect_right(heads, (start, iteration or 0, 1 << 62), key=_time_of)
-        head = self._timed_home(segment, start, arrival.folder, index)
+        numbered = passes.Numbered(iteration or 0)
+        if arrival.part and iteration is not None:
+            before = heads[max(index - LOOK_BACK, 0) : index]
+            numbered = passes.number(segment, arrival.part, before, lambda head: self._goes_on(head, segment, start))
+            iteration = numbered.iteration
+            segment = replace(segment, place=replace(segment.place, iteration=iteration))
+        head = None if numbered.begins else self._timed_home(segment, start, arrival.folder, index)
         if head is None:
             head = self._new(segment, start, iteration or 0, arrival)
+            head.differentiated = numbered.differentiates
             heads.insert(index, head)
             if index + 1 < len(heads):
                 self._disorder(index)
@@ -125,6 +137,7 @@ class Timeline:
                 self._notice_deletion(head, heads[max(index - 2, 0) : index], arrival)
                 restarts.follow_timed(heads, index, decide=True)
             return self._admit(head), True
+        head.differentiated |= numbered.differentiates
         if start < head.start and iteration is not None:
             heads.remove(head)
             head.start = head.written = start
@@ -156,6 +169,9 @@ class Timeline:
                 near = start <= max(head.end, heads[earlier + 1].end) + PAUSE
                 return head if near and (segment.asks is not None or not self._overlaps(head, segment)) else None
         return None
+
+    def _goes_on(self, head: StepHeader, segment: Segment, start: int) -> bool:
+        return start <= head.end or not self._overlaps(head, segment)
 
     def _follows(self, head: StepHeader, segment: Segment, start: int) -> bool:
         """Whether a segment with the step's own number is the next step, and not another turn of a loop."""

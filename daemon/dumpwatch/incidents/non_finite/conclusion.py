@@ -40,6 +40,8 @@ def conclude(look: Look) -> None:
     if memory.iteration is not None and (gap := step.iteration - memory.iteration) > 0:
         memory.stride = min(memory.stride or gap, gap)
     memory.iteration = step.iteration
+    if not step.missing:
+        memory.note_checked(step.iteration)
 
 
 def _closed_if_over(look: Look, episode: Finding, marks: Marks) -> Finding:

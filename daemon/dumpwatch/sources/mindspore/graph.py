@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from dumpwatch import files
 from dumpwatch.graph.calls import Calls
-from dumpwatch.graph.model_graph import Capabilities, Landmarks, ModelGraph
+from dumpwatch.graph.model_graph import Capabilities, Landmarks, ModelGraph, Pass
 from dumpwatch.roles import Frame
 from dumpwatch.sources.mindspore import ir
 from dumpwatch.sources.mindspore.program import Program
@@ -98,6 +98,12 @@ class KernelGraph(ModelGraph):
 
     def is_scaled(self) -> bool:
         return super().is_scaled() or bool(self.meanings().program.scales)
+
+    def pass_of(self, tensor: int) -> Pass | None:
+        graph = self._tensors[tensor].graph
+        if graph not in self._looks and (self._current is None or graph not in self._current.program.files):
+            self._stale = True
+        return self.meanings().program.passes.get(graph)
 
     def feeders(self, tensor: int) -> list[int] | None:
         return self.meanings().feeders(tensor)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from dumpwatch.graph.model_graph import Pass
 from dumpwatch.graph.operators import KEEPS_STATISTICS, traits
 from dumpwatch.model import Tensor
 from dumpwatch.sources.mindspore.dataflow import Flow
@@ -89,6 +90,12 @@ class Program:
         self.weights = (used | fused) - scales - self.statistics
         """The names of the stored parameters that the model computes with."""
         self.scales = scales
+        apart = any(flow.only_differentiates for flow in flows)
+        self.passes: dict[int, Pass] = {
+            graph: "backward" if flow.only_differentiates else "update" if flow.only_updates else "forward"
+            for graph, flow in self.flows.items()
+            if apart and (flow.only_differentiates or not flow.differentiates)
+        }
         self.trained = {name for flow in flows for name in flow.updates} & self.weights
 
     def find(self, tensor: Tensor) -> int | None:
