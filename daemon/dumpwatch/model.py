@@ -125,6 +125,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     """Where in the tensor the bad elements are, if the elements were dumped."""
     advice: str | None = None
     """What to do next."""
+    harmed: tuple[str, ...] = ()
+    """What a non-finite value reached: `loss`, `gradients`, `weights`, `optimizer_state` or `running_statistics`."""
     execution: int = 0
     sequence: int = 0
     """Of the origin's row."""
@@ -157,6 +159,11 @@ class Incident(Struct, frozen=True, kw_only=True):
     def is_alert(self) -> bool:
         """Whether a person should look."""
         return self.severity != "info"
+
+    @property
+    def needs_snapshot(self) -> bool:
+        """A NaN loss may pass, and take its evidence with it."""
+        return self.severity == "critical" or (self.is_alert and "loss" in self.harmed)
 
 
 class Trends(Struct, frozen=True):

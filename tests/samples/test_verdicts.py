@@ -11,7 +11,8 @@ from dumpwatch.cli import main
 RECORDED = Path(__file__).with_name("verdicts")
 FIELDS = (
     *("kind", "severity", "state", "execution", "rank", "ranks", "first_iteration", "iteration", "last_iteration"),
-    *("node", "cause", "source", "summary", "reason", "story"),
+    *("node", "cause", "source", "user_source", "summary", "reason", "location", "advice", "story"),
+    *("harmed", "last_good_iteration", "recovered_iteration"),
 )
 
 

@@ -176,3 +176,17 @@ def test_the_daemons_own_crash_leaves_a_snapshot(dump, tmp_path):
 
 def test_kills_leave_no_half_snapshot_and_delete_no_evidence(dump, tmp_path):
     kill_while_keeping(dump, tmp_path / "state", kills=2, seed=1)
+
+
+def test_a_nan_loss_that_passes_gets_a_snapshot_and_no_action(dump, samples):
+    source, stop = samples("reports") / "labels_all_ignored", dump.root.with_name("stop")
+    dump.root.mkdir()
+    with start(dump, f'action.command = ["touch", "{stop}"]') as daemon:
+        for step in range(8):
+            shutil.copytree(source / f"step{step}", dump.root / f"step{step}", copy_function=shutil.copyfile)
+        (snapshot,) = written(daemon, "incident")
+        assert daemon.stop() == 0
+    assert [(each["severity"], each["harmed"]) for each in record(snapshot, "INCIDENTS.incidents")] == [
+        ("warning", ["loss"])
+    ]
+    assert not stop.exists()

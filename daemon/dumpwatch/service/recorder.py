@@ -77,7 +77,7 @@ class FlightRecorder:
         """A run is watched no more, as when its folder was removed. What is stored of it can still be recorded."""
         if self._writer.settings.enabled:
             for incident in view.status.incidents:
-                if incident.severity == "critical":
+                if incident.needs_snapshot:
                     self.request("incident", incident)
             self._departed = self._owed(self._departed | {view.status.name: view})
 
@@ -176,12 +176,12 @@ class FlightRecorder:
         waiting = self._waiting.copy()
         statuses = [view.status for view in self._overview().runs]
         found = {(each.run, each.id): (each, status) for status in statuses for each in status.incidents}
-        critical = {key for key in waiting if key in found and found[key][0].severity == "critical"}
-        for key in waiting.keys() - critical:
+        owed = {key for key in waiting if key in found and found[key][0].needs_snapshot}
+        for key in waiting.keys() - owed:
             is_open = key in found and found[key][0].state == "open"
             if not is_open and time.monotonic() - waiting[key].since > WITHDRAWN_SECONDS:
                 del self._waiting[key]
-        return {key: found[key] for key, each in waiting.items() if key in critical and each.is_new}
+        return {key: found[key] for key, each in waiting.items() if key in owed and each.is_new}
 
     def _incidents_are_due(self) -> bool:
         now = time.monotonic()

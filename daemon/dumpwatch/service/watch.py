@@ -58,7 +58,7 @@ class Watch:
     ) -> None:
         """`turn` is shared with any earlier watch of this run, whose last poll may not have ended.
 
-        `on_critical` hears of each critical incident, and again once it is known to be fresh.
+        `on_critical` hears of each incident that needs a snapshot, and again once it is critical and known to be fresh.
         """
         self.run, self.config = run, config
         self.scope = anyio.CancelScope()
@@ -197,8 +197,8 @@ class Watch:
         return 0 if self._hurried else min(max(least, PAUSE_FACTOR * cpu_seconds), most) if reachable else most
 
     def _unreported(self, live: LiveRun) -> list[tuple[Incident, bool]]:
-        critical = [each for each in live.status.incidents if each.severity == "critical"]
-        news = [(each, not live.behind and live.is_fresh(each)) for each in critical]
+        grave = [each for each in live.status.incidents if each.needs_snapshot]
+        news = [(each, each.severity == "critical" and not live.behind and live.is_fresh(each)) for each in grave]
         news = [(each, fresh) for each, fresh in news if (each.id, fresh) not in self._reported]
         self._reported.update((each.id, fresh) for each, fresh in news)
         return news

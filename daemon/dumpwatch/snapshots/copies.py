@@ -16,10 +16,9 @@ from dumpwatch.model import Incident, Observation
 from dumpwatch.rdr import Recorder
 from dumpwatch.runs import RunReader, StepHeader, step_of
 from dumpwatch.snapshots.read_timeout import ReadTimeout
-from dumpwatch.sources import layouts
-from dumpwatch.sources.folder import FolderReader
+from dumpwatch.sources import layouts, lookup
 from dumpwatch.sources.paths import parts_of
-from dumpwatch.table import Catalog, Step
+from dumpwatch.table import Step
 
 CHUNK_BYTES = 4 << 20
 MAX_GRAPH_FILES = 200
@@ -75,23 +74,9 @@ def origin_tensors(incident: Incident, head: StepHeader | None, reader: RunReade
 
 def tensor_files(root: str, folders: Sequence[bytes], wanted: Sequence[Observation]) -> dict[int, DumpFile | None]:
     """By index into `wanted`: its file, or None if the dump holds only statistics. Those that are gone are absent."""
-    found: dict[int, DumpFile | None] = {}
-    for parts in map(parts_of, folders):
-        path, place, catalog = os.path.join(root, *parts), layouts.locate(parts), Catalog()
-        assert place
-        try:
-            records = FolderReader(path, place, catalog).read(os.listdir(path), True)
-        except OSError:
-            continue
-        for number, observation in enumerate(wanted):
-            same = (records.rows["tensor"] == catalog.tensors.id(observation.tensor)).nonzero()[0]
-            distances = np.abs(records.rows["sequence"][same] - observation.sequence)
-            # Positions shift as a producer rewrites its list, but a timestamp tells one execution from another.
-            if len(same) and not (place.timed and distances.min()):
-                file = records.files[same[distances.argmin()]]
-                if (source := _inside(root, file) if file else None) or not file:
-                    found[number] = source
-    return found
+    files = lookup.tensor_files(root, folders, wanted)
+    found = {number: _inside(root, file) if file else None for number, file in files.items()}
+    return {number: source for number, source in found.items() if source or not files[number]}
 
 
 def graph_files(root: str, rank: int, folder: bytes) -> list[DumpFile]:

@@ -63,7 +63,7 @@ class _Harm:
         if not lasts and earlier.family != "loss":
             origin = replace(origin, ending=", and it later reached the loss")
         told = tell(origin, family, harm)
-        found = earlier.revised(severity=told.severity, summary=told.summary, advice=told.advice)
+        found = earlier.revised(severity=told.severity, summary=told.summary, advice=told.advice, harmed=told.harmed)
         iteration, news = look.step.iteration, harm & ~earlier.harm
         if news & LASTING and not earlier.harm & HOLDS_WEIGHT:
             found = found.told(f"By iteration {iteration} it had reached {harmed(news & LASTING)}.")

@@ -20,18 +20,19 @@ _ENDINGS: dict[Family, str] = {
     "pending": "the rest of the step will show whether it does harm",
 }
 _HARMED = {
-    IS_LOSS: "the loss",
-    APPLIED: "the applied gradients",
-    HOLDS_WEIGHT: "the weights",
-    HOLDS_STATE: "the optimizer's state",
-    HOLDS_STATISTICS: "the running statistics",
+    IS_LOSS: ("loss", "the loss"),
+    APPLIED: ("gradients", "the applied gradients"),
+    HOLDS_WEIGHT: ("weights", "the weights"),
+    HOLDS_STATE: ("optimizer_state", "the optimizer's state"),
+    HOLDS_STATISTICS: ("running_statistics", "the running statistics"),
 }
+"""By mark: its name in an incident's fields, and in a sentence."""
 
 
 def harmed(marks: int) -> str:
     """In words, given the marks of the harmed rows. Ruined weights say all that their gradients and moments would."""
     marks &= ~(APPLIED | HOLDS_STATE | HOLDS_STATISTICS) if marks & HOLDS_WEIGHT else marks
-    return " and ".join(name for mark, name in _HARMED.items() if marks & mark)
+    return " and ".join(words for mark, (_, words) in _HARMED.items() if marks & mark)
 
 
 def tell(origin: Origin, family: Family, harm: int = 0) -> Incident:
@@ -42,7 +43,8 @@ def tell(origin: Origin, family: Family, harm: int = 0) -> Incident:
         return replace(origin.incident, severity=severity, summary=f"{origin.began}{ending}.", advice=None)
     advice = " ".join(filter(None, (origin.incident.advice, _repair(origin, harm))))
     summary = f"{origin.began}{ending}.{origin.caveat}"
-    return replace(origin.incident, severity=severity, summary=summary, advice=advice or None)
+    names = tuple(name for mark, (name, _) in _HARMED.items() if harm & mark)
+    return replace(origin.incident, severity=severity, summary=summary, advice=advice or None, harmed=names)
 
 
 def _of_no_harm(origin: Origin, family: Family) -> str:

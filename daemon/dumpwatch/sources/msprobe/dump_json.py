@@ -14,6 +14,7 @@ from dumpwatch import table
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.model import Direction, Tensor
 from dumpwatch.sources import reported
+from dumpwatch.sources.msprobe.names import children_first
 from dumpwatch.table import Catalog, Rows
 
 MAX_LABEL_LENGTH = 1000
@@ -192,7 +193,7 @@ def _execution_order(names: list[str]) -> list[str]:
         )
     gradients = [index for index, name in enumerate(names) if ".parameters_grad" in name and _GRADIENTS.search(name)]
     if not gradients:
-        return names
+        return children_first(names)
     position = {name: index for index, name in enumerate(names)}
     backward = [index for index, name in enumerate(names) if ".backward" in name]
     last_backward = {names[index].rpartition(".backward")[0]: index for index in backward}

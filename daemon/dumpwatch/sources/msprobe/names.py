@@ -33,6 +33,24 @@ def is_backward(node: str) -> bool:
     return ".backward" in node or ".parameters_grad" in node
 
 
+def children_first(names: list[str]) -> list[str]:
+    """The order in which cells returned, for a static graph's file, which lists each cell before those inside it."""
+    if not all(name.startswith("Cell.") for name in names):
+        return names
+    calls = [(match[1] or "", *name.rsplit(".", 2)[1:]) for name in names if (match := _MODULE.fullmatch(name))]
+    places = {call: at for at, call in enumerate(calls)}
+    ends = list(range(len(calls)))
+    for at, (path, *rest) in enumerate(calls):
+        while path:
+            path = path.rpartition(".")[0]
+            parent = places.get((path, *rest), -1)
+            if parent > at:
+                return names  # it follows what ran inside it, as in any other file
+            ends[parent] = at if parent >= 0 else ends[parent]
+    order = sorted(range(len(calls)), key=lambda at: (ends[at], -at))
+    return [names[at] for at in order] if len(calls) == len(names) else names
+
+
 def is_in_place(op_type: str) -> bool:
     return bool(_IN_PLACE.fullmatch(op_type))
 
