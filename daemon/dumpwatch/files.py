@@ -8,7 +8,7 @@ from typing import BinaryIO, Literal, NamedTuple
 
 from msgspec import Struct
 
-from dumpwatch.errors import IncompleteError, UnreadableError
+from dumpwatch.errors import IncompleteError, UnreadableError, printable
 
 OPEN_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
 """Without O_NONBLOCK, opening a FIFO waits for a writer. It has no effect on reading a regular file."""
@@ -22,6 +22,8 @@ class Problem(Struct, frozen=True):
     kind: Literal["incomplete", "unreadable", "gone"]
     """An incomplete file may still be being written. A file that is gone was deleted after it was listed."""
     reason: str
+    patience: float | None = None
+    """For what shows only once a folder has settled: how many more seconds it may last while all is well."""
 
 
 class Stamp(NamedTuple):
@@ -110,11 +112,23 @@ def text(content: bytes, errors: Literal["strict", "backslashreplace"] = "strict
         raise UnreadableError("the text is not UTF-8; save it as UTF-8") from None
 
 
+def dangling_link(path: str | bytes) -> Problem | None:
+    """What was never there to be read is not gone: it may lie on a disk that is not mounted."""
+    try:
+        target = printable(os.readlink(os.fsdecode(path)))
+    except OSError:
+        return None
+    reason = f"it is a link to {target}, which is not there; mount or restore that, or remove the link"
+    return None if os.path.exists(path) else Problem("unreadable", reason)
+
+
 def problem(error: OSError | UnreadableError) -> Problem:
     """What an error says about a file. One that may pass, such as a lack of descriptors, is no verdict on it."""
     if isinstance(error, UnreadableError):
         return Problem("incomplete" if isinstance(error, IncompleteError) else "unreadable", str(error))
     if error.errno in _GONE:
+        if isinstance(error.filename, str | bytes) and (dangling := dangling_link(error.filename)):
+            return dangling
         return Problem("gone", "the file was removed")
     reason = error.strerror or str(error)
     if error.errno == errno.EACCES:

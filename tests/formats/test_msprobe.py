@@ -150,7 +150,7 @@ def test_a_restart_that_begins_identically_still_has_its_other_values_checked(fo
 
 def test_a_tensor_file_is_measured_and_one_never_written_leaves_the_statistics(folder):
     folder.write("dump_tensor_data/a.npy", npy([1.0]))
-    assert kinds(read(folder, {}, task="tensor")) == {FILE: "incomplete"}
+    assert kinds(read(folder, {}, True, task="tensor")) == {FILE: "incomplete"}
     outputs = probed(nan, nan, data_name="a.npy", requires_grad=True), probed(inf, data_name="b.pt")
     records = read(folder, {"Torch.a.0.forward": {"output": outputs}}, task="tensor")
     assert (records.files, records.problems) == ([str(folder.path / "dump_tensor_data/a.npy")], {})

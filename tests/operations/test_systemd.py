@@ -28,11 +28,11 @@ def test_an_action_can_write_where_it_starts_and_hears_at_the_start_what_it_cann
     runtime, file = tmp_path / "runtime", tmp_path / "c.toml"
     runtime.mkdir()
     file.write_text(f'action.command = ["touch", "STOP", "{dump.root}/STOP"]\n[[run]]\npath = "dump"\n[run.prune]')
-    sandbox = [*isolated(f"mount --bind -o ro {dump.train(1).root} {dump.root}"), "setpriv", "--no-new-privs"]
+    sandbox = [*isolated(f"mount --bind -o ro {dump.now().train(1).root} {dump.root}"), "setpriv", "--no-new-privs"]
     environment = os.environ | {"RUNTIME_DIRECTORY": str(runtime)}
     with Daemon(tmp_path / "state", "--config", file, prefix=sandbox, cwd=runtime, env=environment) as daemon:
         daemon.logged(f"it cannot write in {dump.root} .*sudo.*It can write in {runtime}")
         daemon.logged(f"{dump.root} is read-only for dumpwatch, so it cannot be pruned")
         daemon.checked(3)
-        dump.step(1, bad=True)
+        dump.now().step(1, bad=True)
         until((runtime / "STOP").exists)

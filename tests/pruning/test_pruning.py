@@ -202,6 +202,22 @@ def test_a_users_file_stays_although_some_dumps_have_one_of_that_name(dump, name
     assert kept.left() == [1, 3]
 
 
+@pytest.mark.parametrize(
+    ("counted", "mode", "left"),
+    [(True, 0o400, 2), (True, 0o644, 12), (False, 0o400, 12)],
+    ids=["dumped", "writable", "same"],
+)
+def test_shards_that_are_named_as_tensordumps_files_stay(dump, counted, mode, left):
+    for step in range(12):
+        (dump.root / f"step_{100 * step}").mkdir(parents=True)
+        for shard in (0, 1):
+            file = dump.root / f"step_{100 * step}/part{shard}_float32_{2 * step * counted + shard}.npy"
+            np.save(file, np.ones(3, np.float32))
+            file.chmod(mode)
+    Kept(dump, {"keep_last": 2}).settle()
+    assert len(os.listdir(dump.root)) == left
+
+
 def test_a_folder_goes_once_its_unreadable_file_is_whole_and_checked(dump):
     file = next((dump.train(12).root / "rank_0/Net/0/3").iterdir())
     whole = file.read_bytes()

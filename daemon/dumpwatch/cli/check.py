@@ -62,7 +62,10 @@ def command(
         if as_json:
             _print_json(status, report.hits)
         elif status.checked.tensors or not status.problem:
-            click.echo("\n".join(text.of_check(report)))
+            *details, verdict = text.of_check(report)
+            # Without a fault, the verdict itself gives the problem.
+            gap = [f"Not checked: {plain(status.problem)}", ""] if report.faulty and status.problem else []
+            click.echo("\n".join([*details, *gap, verdict]))
         if html:
             from dumpwatch.web import export
 

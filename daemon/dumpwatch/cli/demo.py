@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from dumpwatch.cli.run import daemon_options, hold_signals
-from dumpwatch.errors import DumpwatchError, plain
+from dumpwatch.errors import DumpwatchError, UnavailableError, plain
 
 if TYPE_CHECKING:
     from dumpwatch.demo import Job
@@ -62,7 +62,10 @@ def command(
             options = service.Options(
                 [str(root)], config_file, state_dir or root.with_name("state"), address, web_config
             )
-            code = service.serve(options, held, companion)
+            try:
+                code = service.serve(options, held, companion)
+            except UnavailableError as error:  # no service manager is there to try again
+                code, failure = 2, str(error)
     if failure:
         raise DumpwatchError(failure)
     sys.stdout.flush()

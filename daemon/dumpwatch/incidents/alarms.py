@@ -79,7 +79,7 @@ def _overflow(step: Step, graph: Graph, place: int, own: list[int]) -> Origin:
         what = f"the operator with task {rows['task'][place]} on stream {rows['stream'][place]}, which was not dumped"
     began = f"The device reported an overflow in {what}"
     incident = _incident("operator_overflow", "warning", f"{began}.", step, graph, place, own)
-    if own and not (rows["flags"][own] & NON_FINITE).any():
+    if own and not (rows["flags"][own] & (NON_FINITE | table.FINITENESS_UNKNOWN)).any():
         reason = "Its tensors are finite because the device saturates: it stores the largest value instead."
         incident = replace(incident, reason=reason)
     return Origin(incident=incident, began=began, tensor=tensor, position=place)

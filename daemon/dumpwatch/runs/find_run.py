@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from dumpwatch.errors import printable
 from dumpwatch.sources import known, layouts
@@ -35,7 +36,8 @@ def runs_near(path: str) -> list[str]:
         if not queue:
             break
         folder, depth = queue.popleft()
-        if depth and (_has_iterations(folder) or any(map(known.recognises, _names(folder)))):
+        is_own = layouts.locate(PurePath(folder).relative_to(path).parts)
+        if depth and not is_own and (_has_iterations(folder) or any(map(known.recognises, _names(folder)))):
             found.append(folder)
         elif depth < LEVELS_DOWN:
             queue.extend((os.path.join(folder, name), depth + 1) for name in sorted(_folders(folder)))
@@ -53,9 +55,16 @@ def explain_empty(path: str, near: list[str]) -> str:
     """Why there is nothing to check, and what to do."""
     if near:
         return printable(f"nothing to check in {path} itself; {_pointer(near)}")
+    if why := blind_spot(path, empty=True):
+        return printable(f"nothing to check in {path}; {why}")
     names = sorted(itertools.islice(_names(path), 6))
     holds = f"holds {', '.join(names[:5])}{', ...' if len(names) > 5 else ''}" if names else "is empty"
     return printable(f"nothing to check in {path}, which {holds}; expected tensors or statistics in {known.expected()}")
+
+
+def blind_spot(path: str, empty: bool) -> str | None:
+    """What a producer's own files show that the run lacks, and what to do."""
+    return next(filter(None, (source.blind_spot(path, empty) for source in known.SOURCES)), None)
 
 
 def explain_loose(path: str, near: list[str]) -> str | None:

@@ -75,14 +75,14 @@ def check(
         if inside := find_run.enclosing(path):
             note = f"{path} is a part of the run in {inside[0]}; only this part was checked"
         engine = drive(*inside) if inside else drive(path)
-        if _is_empty(engine.status):
-            near = find_run.runs_near(path)
-            if len(near) == 1:
-                note, engine = f"nothing to check in {path} itself; checked the run in {near[0]}", drive(near[0])
-            if _is_empty(engine.status):
-                note, problem = None, find_run.explain_empty(path, near if len(near) > 1 else [])
-        elif engine.only_loose_files:
-            problem = find_run.explain_loose(path, find_run.runs_near(path))
+        near = find_run.runs_near(path) if engine.only_loose_files else []
+        if len(near) == 1 and _is_empty(engine.status, apart_from=near[0]):
+            note, engine = f"nothing to check in {path} itself; checked the run in {near[0]}", drive(near[0])
+            near = []
+        if engine.status.checked.tensors or engine.status.incidents:
+            problem = find_run.explain_loose(path, near) or find_run.blind_spot(engine.run.path, empty=False)
+        elif near or not engine.status.unreadable_now:
+            note, problem = None, find_run.explain_empty(path if near else engine.run.path, near)
         status = replace(engine.status, problem=problem or engine.status.problem)
         view = RunView(
             status=status, root=engine.run.path, reader=RunReader(engine.run.path, engine.store, engine.graphs)
@@ -90,5 +90,8 @@ def check(
         yield Report(view, engine.store.hits(), note and printable(note))
 
 
-def _is_empty(status: RunStatus) -> bool:
-    return not (status.checked.tensors or status.unreadable_now or status.incidents)
+def _is_empty(status: RunStatus, apart_from: str) -> bool:
+    """The files of a run further down are listed as unreadable, since they are not where this run's would be."""
+    below = os.path.join(printable(apart_from), "")
+    own = [each for each in status.unreadable if not os.path.join(status.path, each.path).startswith(below)]
+    return not (status.checked.tensors or status.incidents or own)

@@ -70,9 +70,9 @@ class LiveRun:
         self.reconfigure = engine.reconfigure
         self.follow_pace = engine.follow_pace
         self.is_fresh = engine.is_fresh
-        self._hint: str | None = None
+        self._hint: tuple[str, bool] | None = None
         self._hint_at = 0.0
-        self._hint_is_for_empty = True
+        self._hint_extent = (True, False)
 
     def poll(self) -> bool:
         """Check a batch and publish a new `status`. True if more can be done at once. Raises StateLostError."""
@@ -112,21 +112,27 @@ class LiveRun:
         return frozenset(folder.path for folder in hot if folder.seen and printable(folder.path) == folder.path)
 
     def _with_hint(self, status: RunStatus) -> RunStatus:
-        """Say why a folder that exists has nothing to check, or only loose files above a run."""
-        if status.problem or not self._engine.only_loose_files:
+        """Say why a folder that exists has nothing to check, only loose files above a run, or only a part of a step."""
+        if status.problem:
             return status
-        empty, now = not (status.checked.tensors or status.unreadable_now or status.backlog), self._engine.clock.now()
-        if now >= self._hint_at or empty != self._hint_is_for_empty:
-            self._hint, self._hint_at, self._hint_is_for_empty = self._look_around(empty), now + HINT_SECONDS, empty
-        if empty and not self._hint:
-            return replace(status, problem="waiting for the first tensor", awaited=True)
-        verdict = status.verdict.replace("healthy", "unchecked") if self._hint else status.verdict
-        return replace(status, problem=self._hint, verdict=verdict)
+        empty, now = not status.checked.tensors, self._engine.clock.now()
+        extent = empty, empty and bool(status.unreadable_now or status.backlog)
+        if now >= self._hint_at or extent != self._hint_extent:
+            self._hint, self._hint_at, self._hint_extent = self._look_around(*extent), now + HINT_SECONDS, extent
+        if not self._hint:
+            return status
+        problem, awaited = self._hint
+        return replace(status, problem=problem, awaited=awaited, verdict=status.verdict.replace("healthy", "unchecked"))
 
-    def _look_around(self, empty: bool) -> str | None:
+    def _look_around(self, empty: bool, has_files: bool) -> tuple[str, bool] | None:
+        """What is amiss, and whether that may only be that the job has yet to write."""
         path, hot = self.reader.root, self._engine.scanner.hot
         inside = find_run.enclosing(path) if empty else None
-        near = [inside[0]] if inside else find_run.runs_near(path)
+        near = [inside[0]] if inside else find_run.runs_near(path) if self._engine.only_loose_files else []
         if not empty:
-            return find_run.explain_loose(path, near)
-        return find_run.explain_empty(path, near) if near or (len(hot) == 1 and hot[()].children) else None
+            problem = find_run.explain_loose(path, near) or find_run.blind_spot(path, empty)
+            return (problem, False) if problem else None
+        if near or (not has_files and len(hot) == 1 and hot[()].children):
+            return find_run.explain_empty(path, near), False
+        waiting = "; ".join(filter(None, ["waiting for the first tensor", find_run.blind_spot(path, empty)]))
+        return None if has_files else (waiting, True)

@@ -1,6 +1,10 @@
 """Reads one folder, whichever sources' files it holds."""
 
-from dumpwatch.sources.records import Records, Stretch, combine
+import os
+
+from dumpwatch.errors import internal
+from dumpwatch.files import Problem
+from dumpwatch.sources.records import Records, Stretch, combine, no_records
 from dumpwatch.sources.source import Place, Reader, Source, Stream, drain
 from dumpwatch.table import Catalog
 
@@ -9,7 +13,10 @@ class FolderReader:
     """Offers the folder's listing to each source in turn, and notes in the catalog whose each new tensor is."""
 
     def __init__(self, folder: str, place: Place, catalog: Catalog) -> None:
+        self.left: list[str] = []
+        """The names of the latest listing that are no source's."""
         self._catalog = catalog
+        self._failed: dict[str, Problem] = {}
         self._sources = {source.name: source for source in place.sources}
         self._readers: dict[str, Reader] = {}
         self._streams: dict[str, Stream] = {}
@@ -59,10 +66,21 @@ class FolderReader:
             if own:
                 taken = set(own) if len(own) < len(names) else None
                 names = [name for name in names if name not in taken] if taken else []
+        self.left = names
 
     def _read(self, source: str, final: bool) -> Records:
         self._catalog.expect(source)
         names = self._claimed[source]
-        return (
-            drain(self._streams[source], names) if source in self._streams else self._readers[source].read(names, final)
-        )
+        if source in self._streams:
+            return drain(self._streams[source], names)
+        if source not in self._failed:
+            try:
+                records = self._readers[source].read(names, final)
+            except MemoryError:
+                raise
+            except Exception as error:  # the run's other folders can still be checked, but not by this reader
+                self._failed[source] = Problem("unreadable", f"reading it met {internal(error)}; please report this")
+            else:
+                self.left = [*self.left, *records.left]
+                return records
+        return no_records({os.curdir: self._failed[source]})

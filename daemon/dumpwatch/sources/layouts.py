@@ -79,6 +79,11 @@ def branches(parts: Parts, names: set[str]) -> list[Parts]:
     return [each for each in below if _match(each, known.SOURCES)]
 
 
+def is_passed_over(parts: Parts) -> bool:
+    candidates = (layout for source in known.SOURCES for layout in source.passed_over)
+    return any(len(layout.levels) == len(parts) and layout.fields(parts) is not None for layout in candidates)
+
+
 def announced(root: str, rank: int) -> list[Parts]:
     """The folders in which a producer says that the rank last wrote."""
     folders = [parts for source in known.SOURCES for parts in source.announced(root, rank)]

@@ -3,6 +3,8 @@
 import os
 import re
 
+from dumpwatch.files import listing
+
 Parts = tuple[str, ...]
 """A path below a run's root, as the names of its folders."""
 
@@ -12,6 +14,7 @@ _LEVELS = {
     "rank[R]": f"rank_?(?P<rank>{NUMBER})?",
     "stepN": f"step_?(?P<iteration>{NUMBER})",
 }
+_STEP = re.compile(_LEVELS["stepN"])
 
 
 class Layout:
@@ -50,6 +53,21 @@ class Layout:
 
 LOOSE = tuple(map(Layout, ("stepN/rank[R]", "rankR/stepN", "stepN", "rankR", "")))
 """The folders that people make by themselves, in which they may put the files of any producer."""
+
+
+def neighbouring_steps(folder: str) -> tuple[str | None, str | None]:
+    """For a `stepN`, or a folder in one: its like in the steps before and after, which need not exist."""
+    step, below = folder, ""
+    if not _STEP.fullmatch(os.path.basename(step)):
+        step, below = os.path.split(step)
+    parent, own = os.path.split(step)
+    if not (match := _STEP.fullmatch(own)):
+        return None, None
+    steps = {int(other[1]): name for name in listing(parent) if (other := _STEP.fullmatch(name))}
+    before = max((number for number in steps if number < int(match[1])), default=None)
+    after = min((number for number in steps if number > int(match[1])), default=None)
+    earlier, later = (None if each is None else os.path.join(parent, steps[each], below) for each in (before, after))
+    return earlier, later
 
 
 def natural(name: str) -> str:

@@ -35,6 +35,8 @@ class Records(Struct, frozen=True):
     """The reader saw for itself that such a file was begun again, although its mark may be the same."""
     iterations: NDArray[np.int64] | None = None
     """Per row, for a file that holds many steps: its iteration, or NO_ITERATION to leave that to the folder."""
+    left: list[str] = []
+    """Names that the reader claimed, and found not to be its source's."""
 
     def files_within(self, folder: str) -> list[str]:
         """The tensor files, relative to the folder that they were read from."""
@@ -102,6 +104,7 @@ def combine(parts: Sequence[Records]) -> Records:
         problems={name: fault for part in parts for name, fault in part.problems.items()},
         generation=max((part.generation for part in parts), default=0),
         rewritten=any(part.rewritten for part in parts),
+        left=[name for part in parts for name in part.left],
     )
 
 

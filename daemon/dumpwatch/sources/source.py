@@ -84,6 +84,8 @@ class Source(Protocol):
     layouts: Sequence[Layout]
     shows: Capabilities = Capabilities()
     """For the default graph."""
+    passed_over: Sequence[Layout] = ()
+    """Folders whose tensors belong to no step, and are left unchecked without a word."""
     subfolders: tuple[str, ...] = ()
     """Folders that belong to the records of the folder that holds them."""
     statistics_files: tuple[str, ...] = ()
@@ -125,6 +127,10 @@ class Source(Protocol):
     def announced(self, root: str, rank: int) -> Iterable[Parts]:
         """Folders in which the producer says that the rank last wrote. This is how a reused folder shows."""
         return ()
+
+    def blind_spot(self, root: str, empty: bool) -> str | None:
+        """What the producer's own files show that the run lacks, and what to do. `empty` says that it has no record."""
+        return None
 
     def creation_order(self, file: str) -> int:
         """Orders tensor files whose sequences are equal."""

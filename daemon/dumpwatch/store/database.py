@@ -200,6 +200,10 @@ def _own(folder: Path) -> int:
     except BlockingIOError as error:
         os.close(descriptor)
         raise StateError(f"another dumpwatch already uses {folder}; stop it, or choose another --state-dir") from error
+    except OSError as error:
+        os.close(descriptor)
+        why = f"its file system cannot lock it ({error.strerror})"
+        raise StateError(f"cannot keep state in {folder}: {why}; choose a --state-dir on a local disk") from error
     return descriptor
 
 

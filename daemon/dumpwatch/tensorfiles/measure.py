@@ -28,7 +28,7 @@ from dumpwatch.stats.elements import Elements
 from dumpwatch.stats.records import DONE, SLOTS, UNKNOWN_HEADER, Batch
 from dumpwatch.stats.reduction import SEGMENT, Reduction
 from dumpwatch.stats.workspace import Workspace, is_plain, sweep_kernel, workspace
-from dumpwatch.tensorfiles import npy, tensors
+from dumpwatch.tensorfiles import npy, raw, tensors
 from dumpwatch.tensorfiles.jobs import Answer, Ask, Change, Job, Measured
 
 _WORTH_A_THREAD = 1 << 23
@@ -37,6 +37,7 @@ _TURN = 1 << 26
 """Bytes after which compiled code returns, so that Python can handle a signal. More than any ordinary file."""
 _LARGE = 1 << 19
 """Bytes from which a tensor's reading outweighs the Python around it."""
+_MAY_GROW = "its size does not show whether its writer has finished"
 _UNMEASURED = -1
 _UNKNOWN = Layout("unknown", ())
 _NO_ASK = Ask()
@@ -202,11 +203,13 @@ class _Work:
 
     def _locate(self, index: int) -> Elements:
         path = self.job.files[index]
+        if path.endswith(raw.SUFFIXES) and not self.job.finished[index]:
+            raise IncompleteError(_MAY_GROW)
         if not path.endswith(".npy"):
             return tensors.locate(path, int(self.rows["part"][index]))
         found = npy.inspect(path)
         if found.may_grow and not (found.sealed or self.job.finished[index]):
-            raise IncompleteError("its size does not show whether its writer has finished")
+            raise IncompleteError(_MAY_GROW)
         return found.elements
 
     def _record(self, index: int, tensor: "_Tensor") -> None:

@@ -1,7 +1,7 @@
 """Finds the elements of a tensor file of any format."""
 
 from dumpwatch.stats.elements import Elements
-from dumpwatch.tensorfiles import npy
+from dumpwatch.tensorfiles import npy, raw
 
 SUFFIXES = (".npy", ".pt")
 
@@ -10,8 +10,10 @@ def locate(path: str, part: int = 0) -> Elements:
     """Raises IncompleteError, UnreadableError or OSError."""
     if path.endswith(".npy"):
         return npy.locate(path)
+    if path.endswith(raw.SUFFIXES):
+        return raw.locate(path)
     # Imported late: most dumps need neither, and protobuf is slow to load.
-    if path.endswith(".pt"):
+    if path.lower().endswith((".pt", ".pth")):
         from dumpwatch.tensorfiles import pt
 
         return pt.locate(path)

@@ -19,6 +19,7 @@ from dumpwatch.sources.folder import FolderReader
 from dumpwatch.sources.paths import Parts, key_of
 from dumpwatch.sources.records import Records
 from dumpwatch.sources.source import Place
+from dumpwatch.sources.strays import Strays
 from dumpwatch.store.schema import Cursor, Flaw, Progress, Stamp
 from dumpwatch.table import Catalog
 
@@ -69,6 +70,7 @@ class Folder:
         self.seen_at = 0.0
         self.streams: dict[str, int] = {}
         """By source: about how many rows its stream has to give, for those that may have any."""
+        self._strays = Strays(self.path, parts)
         self._problems: dict[str, dict[str, Problem]] = {}
         """As each stream last gave them, and under "" as the other readers did."""
         self.found = 0
@@ -83,7 +85,9 @@ class Folder:
         self._reader: FolderReader | None = None
         self._names: set[str] = set()
         self.reported: set[bytes] = set()
-        """The files that the reader itself finds fault with."""
+        """The files that the reader itself finds fault with, and the `strays`."""
+        self.strays: set[bytes] = set()
+        """The files at and below it that look like tensors, and that no reader takes."""
         self._done_at, self._done_at_ns = float("-inf"), 0
         """When a record was last examined, by the waiting clock and by the wall."""
         self._resumed = False
@@ -118,7 +122,8 @@ class Folder:
         return os.path.join(os.fsencode(self.path), name)
 
     def _stamp_of(self, name: bytes) -> Stamp:
-        return stamp_if_there(self.path_of(name)) or ()
+        """A stray is one whatever it holds, so writing to it mends nothing."""
+        return () if name in self.strays else stamp_if_there(self.path_of(name)) or ()
 
     def mended(self) -> bool:
         """Whether an unreadable file has changed."""
@@ -139,6 +144,14 @@ class Folder:
         sequence, count = next(filter(None, glances), (0, 0))
         return (position(self.place, sequence), count) if count else None
 
+    def look_for_strays(self, names: list[str], now: float, final: bool) -> None:
+        """In a folder that has no records of its own."""
+        self._strays.look_among(names, afresh=final or self.stale)
+        self.stale = False
+        self._note_state("", {}, now)
+        for name in self.cursor.flaws.keys() - self.reported:  # those of an earlier daemon
+            self.clear(name)
+
     def read(self, names: list[str], now: float, final: bool) -> list[Segment]:
         """The records of this listing that are new, but for those of streams."""
         place, cursor = self.place, self.cursor
@@ -150,6 +163,7 @@ class Folder:
         anew = self._reader is None
         self._reader = self._reader or FolderReader(self.path, place, self._catalog)
         records = self._reader.read_files(names, final)
+        self._strays.look_among(self._reader.left, afresh=final or anew)
         self._names = set(names)
         self.streams = dict.fromkeys(self._reader.streams, 1)
         self._note_state("", records.problems, now)
@@ -218,7 +232,8 @@ class Folder:
         """Bring the cursor up to date with what the folder holds. True if a restarted job has rewritten it."""
         cursor = self.cursor
         other = bool(records.generation and cursor.generation and records.generation != cursor.generation)
-        if self.reported and not records.files:  # a file that is being rewritten shows nothing
+        faulty = self.reported - self.strays
+        if faulty and not records.files:  # a file that is being rewritten shows nothing
             return False
         exact = True
         if cursor.summary:
@@ -226,7 +241,7 @@ class Folder:
         elif anew and cursor.identities:
             present = np.isin(records.identities, cursors.listed(cursor))
             exact = bool(present.any())
-            if place.iteration is None and not self.reported:  # such a folder never finishes, so its list is pruned
+            if place.iteration is None and not faulty:  # such a folder never finishes, so its list is pruned
                 cursor.identities, self.changed = records.identities[present].tobytes(), True
         if place.iteration is None:
             return other
@@ -242,14 +257,14 @@ class Folder:
 
     def _note_state(self, stream: str, problems: dict[str, Problem], now: float) -> None:
         """Take note of which files grow and which are faulty, after a read."""
-        assert self._reader
-        growing = tuple(map(os.fsencode, self._reader.growing))
+        growing = tuple(map(os.fsencode, (*(self._reader.growing if self._reader else ()), *self._strays.growing)))
         if growing != self.cursor.growing:
             self.cursor.growing, self.changed = growing, True
         self._problems[stream] = problems
         if any(source not in self._problems for source in self.streams):
             return  # a flaw that only a stream knows of must not be taken for mended
-        every = (each for own in self._problems.values() for each in own.items())
+        self.strays = set(map(os.fsencode, self._strays.found))
+        every = (each for own in (self._strays.found, *self._problems.values()) for each in own.items())
         current = {os.fsencode(name): problem for name, problem in every if problem.kind != "gone"}
         for name in self.reported - current.keys():
             self.clear(name)
@@ -288,13 +303,23 @@ class Folder:
         self.troubles[name] = Trouble(problem, stamp, trouble.since if trouble and trouble.stamp == stamp else now)
         return True
 
-    def give_up(self, name: bytes) -> None:
+    def waits_since(self, name: bytes) -> float:
+        """For a file that is `reported`: the time from which it must stand still to count as unreadable."""
+        trouble = self.troubles[name]
+        if name in self.strays:  # the rest of the folder may never settle
+            return trouble.since
+        if trouble.problem.patience is not None:
+            return self.seen_at + trouble.problem.patience
+        return max(trouble.since, self.seen_at)
+
+    def give_up(self, name: bytes, quietly: bool = False) -> None:
         """Count a file as unreadable, until it changes."""
         trouble = self.troubles.pop(name)
         reason = printable(trouble.problem.reason)
         if name not in self.cursor.flaws:
             self._progress.unreadable_total += 1
-            log.warning("%s is unreadable: %s", printable(os.fsdecode(self.path_of(name))), reason)
+            if not quietly:
+                log.warning("%s is unreadable: %s", printable(os.fsdecode(self.path_of(name))), reason)
         self.cursor.flaws[name] = Flaw(reason, trouble.stamp)
         self.changed = True
 

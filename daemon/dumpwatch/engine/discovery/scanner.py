@@ -16,7 +16,7 @@ from dumpwatch.engine.discovery.backlog import Backlog
 from dumpwatch.engine.discovery.folder import ITSELF, Folder
 from dumpwatch.engine.discovery.segments import Segment
 from dumpwatch.errors import printable
-from dumpwatch.files import Problem, folder_stamp, stamp_if_there
+from dumpwatch.files import Problem, dangling_link, folder_stamp, stamp_if_there
 from dumpwatch.sources import layouts
 from dumpwatch.sources.paths import Parts, key_of, parts_of
 from dumpwatch.store import RunStore
@@ -288,8 +288,9 @@ class Scanner:
 
     def _give_up_on_settled(self, folder: Folder) -> None:
         for name in folder.reported:
-            if (trouble := folder.troubles.get(name)) and self.is_settled(max(trouble.since, folder.seen_at)):
-                folder.give_up(name)
+            if name in folder.troubles and self.is_settled(folder.waits_since(name)):
+                # `check` may have been pointed at the folder above a run, and will then go on to that run.
+                folder.give_up(name, quietly=self._finished and name in folder.strays)
 
     def _wake(self, parts: Parts) -> Folder | None:
         if parts in self._forgotten or parts[: len(self._within)] != self._within[: len(parts)]:
@@ -327,7 +328,10 @@ class Scanner:
         if layouts.leads_on(folder.parts):
             self._branch(folder, names)
         segments = []
-        if folder.place and self._is_ours(folder.place.rank) and len(folder.parts) >= len(self._within):
+        is_inside = len(folder.parts) >= len(self._within)
+        if is_inside and not folder.place:
+            folder.look_for_strays(names, self._now, final)
+        elif is_inside and folder.place and self._is_ours(folder.place.rank):
             if self._finished and self.backlog.full and not folder.known and (unread := folder.glance(names)):
                 self.backlog.add_unread(folder, folder.place, *unread)
             else:
@@ -369,6 +373,7 @@ class Scanner:
     def _fail(self, folder: Folder, error: OSError) -> None:
         missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
         why = f"{error.strerror}; {_REMEDY}" if isinstance(error, PermissionError) else str(error.strerror)
+        link = dangling_link(folder.path) if missing else None
         folder.seen, folder.confirm_at = (), None
         if not folder.parts:
             if missing and not self.problem:
@@ -380,9 +385,9 @@ class Scanner:
                 if each.queued or each.streams:
                     self.backlog.discard(each)
                     each.seen = ()
-        elif missing:
+        elif missing and not link:
             self._forget(folder)
-        elif folder.note(ITSELF, Problem("unreadable", f"cannot list it: {why}"), self._now):
+        elif folder.note(ITSELF, link or Problem("unreadable", f"cannot list it: {why}"), self._now):
             if self.is_settled(folder.troubles[ITSELF].since):
                 folder.give_up(ITSELF)
             self.hot[folder.parts] = folder

@@ -13,13 +13,15 @@ from dumpwatch.errors import UnreadableError
 from dumpwatch.model import Direction
 from dumpwatch.sources.records import MIX, identify
 from dumpwatch.table import Rows
+from dumpwatch.tensorfiles import raw
 
 MAPPING = "mapping.csv"
 MAX_MAPPING_BYTES = 64 << 20
 
 # A node's name may hold dots, so only the fields to its right tell where it ends. 2.10 adds a dtype after the format.
 _TENSOR = re.compile(
-    r"([^.]+)\.(.*)\.(\d{1,18})\.(\d{1,18})\.([0-8]?\d{0,18})\.(input|output)\.(\d{1,9})\.([^.]+)(?:\.[^.]+)?\.npy",
+    r"([^.]+)\.(.*)\.(\d{1,18})\.(\d{1,18})\.([0-8]?\d{0,18})\.(input|output)\.(\d{1,9})\.([^.]+)"
+    rf"(?:(?:\.[^.]+)?\.npy|{'|'.join(map(re.escape, raw.SUFFIXES))})",
     re.DOTALL,
 )
 
@@ -37,7 +39,7 @@ class FileName(Struct, frozen=True, gc=False):
 
 
 def parse(file_name: str) -> FileName | None:
-    """The fields of a `.npy` name in the grammar of MindSpore 2.0 or 2.10; None for any other name."""
+    """The fields of a tensor file's name in the grammar of MindSpore 2.0 or 2.10; None for any other name."""
     match = _TENSOR.fullmatch(file_name)
     if not match:
         return None

@@ -41,7 +41,7 @@ def _last_line(path: str) -> str:
 def planned(root: str, rank: int, graph: int, ran: list[Operator]) -> list[Operator]:
     """The lines of the order file, with what `ran` shows of them. Without that file, `ran` itself."""
     ran = [each._replace(stream=None) if each.stream == UNKNOWN_STREAM else each for each in ran]
-    names = _names(os.path.join(root, f"rank_{rank}", FOLDER, f"ms_execution_order_graph_{graph}.csv"))
+    names = node_names(os.path.join(root, f"rank_{rank}", FOLDER, f"ms_execution_order_graph_{graph}.csv"))
     by_name = {each.name: each for each in ran}
     # With no graph file, MindSpore 2.10's `-opN` cannot be trusted. A stream is still certain where all
     # operators of one scope and type were dumped, and share it.
@@ -58,7 +58,8 @@ def planned(root: str, rank: int, graph: int, ran: list[Operator]) -> list[Opera
     return list(map(describe, names)) or ran
 
 
-def _names(path: str) -> list[str]:
+def node_names(path: str) -> list[str]:
+    """Those of one order file, with their scopes. Empty if it cannot be read."""
     try:
         text = files.text(files.read_bytes(path, MAX_ORDER_BYTES), "backslashreplace")
     except (OSError, UnreadableError):

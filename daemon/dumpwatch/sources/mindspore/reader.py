@@ -1,6 +1,5 @@
 """One iteration folder of MindSpore: tensor files, Ascend's operator files and overflow records, and statistics."""
 
-import glob
 import os
 import re
 import zlib
@@ -39,7 +38,7 @@ _UNMAPPED = Problem(
 )
 _MISNAMED = Problem("unreadable", "its name is not TYPE.NAME.TASK.STREAM.TIME.IO.SLOT.FORMAT[.DTYPE].npy")
 _SUFFIXED = Problem("unreadable", "Ascend's operator files have no suffix; remove the .bin")
-_NESTED = Problem("unreadable", "it is a folder of tensors inside an iteration; move them up, or out of the dump")
+_RENAMED_RAW = Problem("unreadable", "it holds bare elements; give it back its name from mapping.csv, shortened")
 _HEADERLESS = Problem("unreadable", "raw .bin files of MindSpore 1.x cannot be read; dump .npy files instead")
 
 
@@ -128,6 +127,8 @@ class _TensorFiles:
     def __init__(self, folder: str, graph: int, catalog: Catalog) -> None:
         self.seen: set[str] = set()
         self.growing: tuple[str, ...] = ()
+        self.left: set[str] = set()
+        """The names that are none of MindSpore's."""
         self.has_tensors = False
         self._folder = os.path.join(folder, "")
         self._graph = graph
@@ -162,7 +163,9 @@ class _TensorFiles:
         unusual = self._read_others(others, final)
         if self._lasting:
             self._lasting = {name: self._lasting[name] for name in self._lasting.keys() & names}
-        return combine([usual, *unusual, no_records(self._lasting)])
+        if self.left:
+            self.left.intersection_update(names)
+        return combine([usual, *unusual, replace(no_records(self._lasting), left=list(self.left))])
 
     def _learn(self, name: str) -> tuple[int, int, int] | None:
         parsed = grammar.parse(name)
@@ -177,6 +180,8 @@ class _TensorFiles:
         return entry
 
     def _tensor(self, op_type: str, node: str, io: Direction, slot: int) -> int:
+        if op_type.startswith("aclnn") and "_" in op_type:  # these have their name before their type
+            op_type, node = node, op_type
         return self._catalog.tensors.id(Tensor(self._graph, printable(op_type), printable(node), io, slot))
 
     def _read_others(self, names: list[str], final: bool) -> list[Records]:
@@ -188,6 +193,8 @@ class _TensorFiles:
             if name in renamed and name not in mapping:
                 if not os.path.isdir(self._folder + name):
                     again[name] = _UNMAPPED
+                else:
+                    self.left.add(name)
                 continue
             try:
                 found.append(self._read_other(name, mapping.get(name, name), final, again))
@@ -203,6 +210,9 @@ class _TensorFiles:
             return no_records()
         if tensor := grammar.parse(original):
             self.has_tensors = True
+            if name != original and not original.endswith(".npy"):
+                self._lasting[name] = _RENAMED_RAW
+                return no_records()
             entry = self._tensor(tensor.op_type, tensor.node, tensor.io, tensor.slot)
             return _records([entry, tensor.task, tensor.stream, tensor.time], [path])
         if record := overflow.parse_name(original):
@@ -219,8 +229,10 @@ class _TensorFiles:
             return self._operator_records(operator, path)
         if name != original:
             again[name] = _UNMAPPED  # its line may be half written
-        elif fault := _why_unreadable(name, path):
+        elif fault := _why_unreadable(name):
             self._lasting[name] = fault
+        elif name not in (statistic.FILE, grammar.MAPPING):
+            self.left.add(name)
         return no_records()
 
     def _operator_records(self, name: ascend.OperatorName, path: str) -> Records:
@@ -245,19 +257,15 @@ class _TensorFiles:
         return records
 
 
-def _why_unreadable(name: str, path: str) -> Problem | None:
-    """For an entry that is named as none of MindSpore's files are: what is wrong, if it seems to hold tensors."""
+def _why_unreadable(name: str) -> Problem | None:
+    """For a file that is nearly named as MindSpore's are: what is wrong."""
     if name.lower().endswith(".npy"):
         return _MISNAMED
-    if name.lower() == statistic.FILE != name:
-        return Problem("unreadable", f"rename it to {statistic.FILE}, in lower case")
     if _RAW.fullmatch(name):
         return _HEADERLESS
     if name.endswith(".bin") and ascend.parse_name(name.removesuffix(".bin")):
         return _SUFFIXED
-    # Numbered folders, as in debug_files, are read in their own right.
-    is_known = name in (statistic.FILE, grammar.MAPPING) or name.isdecimal()
-    return _NESTED if not is_known and any(glob.iglob("*.npy", root_dir=path)) else None
+    return None
 
 
 def _records(numbers: list[int], files: list[str]) -> Records:

@@ -10,8 +10,8 @@ from dumpwatch.errors import ConfigError, printable
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.graphs import ByRank
 from dumpwatch.model import Tensor
+from dumpwatch.sources.mindspore import coverage, order, overflow, reader, statistic
 from dumpwatch.sources.mindspore import names as grammar
-from dumpwatch.sources.mindspore import order, overflow, reader, statistic
 from dumpwatch.sources.mindspore.graph import KernelGraph, Programs
 from dumpwatch.sources.paths import LOOSE, NUMBER, Layout, Parts
 from dumpwatch.sources.records import Records
@@ -33,6 +33,9 @@ _PATHS = (
     "rank_R/debug_files/ITERATION",
     "rank_R/debug_files",
     "rank_R/TIME/stepN",  # Ascend's graph engine, through msprobe
+    "stepN/TIME/DEVICE",  # PyTorch's kernels, through msprobe
+    "STEP/TIME/DEVICE",  # at the compilation levels O0 and O1, all but the collectives
+    "STEP/TIME/DEVICE/GRAPH/ITERATION",
     "STEP/TIME/DEVICE/MODEL/GRAPH/ITERATION",
     "TIME/DEVICE/MODEL/GRAPH/ITERATION",
 )
@@ -44,6 +47,7 @@ class MindSpore(Source):
     name = "mindspore"
     expected = "rank_R/NET/GRAPH/ITERATION/ (MindSpore), STEP/TIME/DEVICE/MODEL/ID/ITERATION/ (Ascend ACL)"
     layouts: Sequence[Layout] = (*(Layout(path, True, **_LEVELS) for path in _PATHS), *LOOSE)
+    passed_over: Sequence[Layout] = (Layout("rank_R/NET/GRAPH/constants|init", True, **_LEVELS),)
     statistics_files = (statistic.FILE,)
 
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
@@ -71,6 +75,9 @@ class MindSpore(Source):
 
     def announced(self, root: str, rank: int) -> Iterable[Parts]:
         return order.announced(root, rank)
+
+    def blind_spot(self, root: str, empty: bool) -> str | None:
+        return coverage.blind_spot(root, empty)
 
     def creation_order(self, file: str) -> int:
         """By operator number, inputs first, and parameters last."""

@@ -1,5 +1,6 @@
 """The text of msprobe's `dump.json`, as a list of tensors in the order of execution."""
 
+import math
 import operator
 import re
 import sys
@@ -9,14 +10,17 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import Raw, Struct
+from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.model import Direction, Tensor
 from dumpwatch.sources import reported
 from dumpwatch.sources.msprobe.names import children_first
+from dumpwatch.sources.msprobe.names import op_type as op_type_of
 from dumpwatch.table import Catalog, Rows
 
+MAX_BYTES = 1 << 30
 MAX_LABEL_LENGTH = 1000
 """Of a tensor's place in its record, such as `output.0.logits`. This bounds the nesting too."""
 
@@ -30,19 +34,23 @@ _BARE = [
 
 _BATCH = 100
 _MOMENTS = ("Max", "Min", "Mean", "Norm")
-_PHASES = {"forward", "backward", "parameters_grad", "debug"}
 _MODULES = ("Module.", "Cell.")
 _GRADIENTS = re.compile(r"\.parameters_grad(\.\d+)?\Z")
 _INPUTS = ("input_args", "input_kwargs", "input", "parameters")
+_ABSENT = math.nan
+"""Stands for a key that a tensor lacks, which is not the same as null."""
+_FLAG = "is_nan"
+"""All that task `nan_check` records. It belongs to a call in msprobe 26.2, and to a tensor in later versions."""
 
 
 class _File(Struct):
     data: dict[str, Raw]  # decoded one at a time, so that memory holds little more than the text
     task: Any = None
+    framework: Any = None
 
 
 class Dump(Struct, frozen=True):
-    task: object
+    calls: int
     rows: Rows
     """In the order of execution, which `sequence` counts."""
     files: list[object]
@@ -59,7 +67,7 @@ def parse(text: str, catalog: Catalog) -> Dump:
         text = word.sub(number, text)
     try:
         file = msgspec.json.decode(text, type=_File)
-        return _Flattener(catalog).flatten(file)
+        return _Flattener(catalog, file).flatten()
     except RecursionError:
         raise UnreadableError("the JSON is nested too deeply") from None
     except msgspec.ValidationError as error:
@@ -73,14 +81,21 @@ def parse(text: str, catalog: Catalog) -> Dump:
 class _Flattener:
     """Walks the records, and turns the tensors that it finds into columns a batch at a time, which is faster."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, file: _File) -> None:
         self._catalog = catalog
+        self._file = file
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._tensors: list[Tensor] = []
         self._batch: list[dict[str, Any]] = []
-        self._columns: dict[str, list[Any]] = {key: [] for key in (*_MOMENTS, "requires_grad", "data_name", "layout")}
+        keys = (*_MOMENTS, "requires_grad", "data_name", "layout", *([_FLAG] if file.task == "nan_check" else []))
+        self._columns: dict[str, list[Any]] = {key: [] for key in keys}
+        self._flagged: list[tuple[range, bool]] = []
+        """The rows of each call that the device was asked about, and whether it reported an overflow."""
 
-    def flatten(self, file: _File) -> Dump:
+    def flatten(self) -> Dump:
+        file = self._file
+        if file.task == "structure":
+            raise UnreadableError("msprobe's task `structure` records no values; use the task `statistics`")
         decode = msgspec.json.Decoder(dict[str, Any] | None).decode
         open_calls = []
         gradients: list[int] = []
@@ -105,17 +120,21 @@ class _Flattener:
         self._end_batch()
         # If no call has an output, then only inputs are being dumped, and there is nothing to wait for.
         returned = returned if outputs else len(self._tensors)
-        return Dump(file.task, self._rows(), self._columns["data_name"], gradients, returned)
+        return Dump(len(file.data), self._rows(), self._columns["data_name"], gradients, returned)
 
     def _add_call(self, name: str, record: dict[str, Any]) -> None:
-        op_type, slot = _op_type(name), 0
+        op_type, slot, first = op_type_of(name), 0, len(self._tensors)
         for field in _INPUTS:
             if value := record.get(field):
                 slot = self._add(op_type, name, "input", slot, value, field)
-        self._add(op_type, name, "output", 0, record.get("output"), "output")
+        slot = self._add(op_type, name, "output", 0, record.get("output"), "output")
+        if (flag := record.get(_FLAG)) is not None:
+            if flag:  # a row for the device's report, which is no tensor
+                self._add(op_type, name, "output", slot, {"dtype": "", "shape": []}, _FLAG)
+            self._flagged.append((range(first, len(self._tensors)), bool(flag)))
 
     def _add_gradients(self, name: str, record: dict[str, Any]) -> None:
-        op_type, slot = _op_type(name), 0
+        op_type, slot = op_type_of(name), 0
         for parameter, value in record.items():
             gradient = value[0] if type(value) is list and len(value) == 1 else value
             # Old versions keep a null in the place of a gradient that is yet to come.
@@ -141,7 +160,10 @@ class _Flattener:
 
     def _end_batch(self) -> None:
         for key, column in self._columns.items():
-            column += map(self._layout, self._batch) if key == "layout" else map(dict.get, self._batch, repeat(key))
+            if key == "layout":
+                column += map(self._layout, self._batch)
+            else:
+                column += map(dict.get, self._batch, repeat(key), repeat(_ABSENT if key in _MOMENTS else None))
         self._batch.clear()
 
     def _layout(self, tensor: dict[str, Any]) -> int:
@@ -155,7 +177,7 @@ class _Flattener:
 
     def _rows(self) -> Rows:
         rows = table.blank(len(self._tensors))
-        said_nan = {}
+        said_nan, null = {}, np.zeros(len(rows), bool)
         for key, name in zip(_MOMENTS, reported.MOMENTS, strict=True):
             given = self._columns[key]
             try:
@@ -165,7 +187,8 @@ class _Flattener:
             said_nan[name] = np.abs(values) == _NAN
             # Tools that insist on strict JSON turn the bare words into strings.
             for row in np.flatnonzero(np.isnan(values)).tolist():
-                said_nan[name][row] = given[row] is not None
+                null[row] |= given[row] is None
+                said_nan[name][row] = given[row] is not None and given[row] is not _ABSENT
             values[said_nan[name]] = np.nan
             values[np.abs(values) == _INFINITY] *= np.inf
             rows[name] = values
@@ -173,16 +196,40 @@ class _Flattener:
         rows["tensor"] = self._catalog.tensors.ids(self._tensors)
         rows["layout"] = self._columns["layout"]
         rows["flags"] = np.fromiter(map(bool, self._columns["requires_grad"]), bool) * table.REQUIRES_GRAD
+        if self._file.framework == "mindspore" and null.any():
+            said_nan["max"] |= null & self._must_have_numbers(rows)
+        if _FLAG in self._columns:
+            said_nan["max"] |= np.fromiter(map(bool, self._columns[_FLAG]), bool)
+            rows["nan"][[flag == 0 for flag in self._columns[_FLAG]]] = 0
+        self._apply_flags(rows)
         reported.interpret(rows, said_nan, self._catalog)
+        rows["flags"][[own[-1] for own, overflowed in self._flagged if overflowed]] = table.OVERFLOW_RECORD
+        if self._has_only_checksums():
+            raise UnreadableError("it holds only checksums, which hide NaN; set msprobe's summary_mode to `statistics`")
         return rows
 
+    def _must_have_numbers(self, rows: Rows) -> NDArray[np.bool_]:
+        """The rows whose null is NaN, as msprobe spells it for MindSpore's static graphs.
 
-def _op_type(name: str) -> str:
-    """`exp` of `Torch.exp.0.forward`, and `Linear` of `Module.fc1.Linear.forward.0`."""
-    for part in name.rsplit(".", 3)[::-1]:
-        if part not in _PHASES and not part.isdecimal():
-            return sys.intern(part)
-    return name
+        Otherwise it leaves all numbers out only for complex tensors, and for empty ones, which hold no NaN anyway.
+        """
+        is_real = np.array([not layout.dtype.startswith("complex") for layout in self._catalog.layouts.values])
+        blank = np.isnan([rows[name] for name in reported.MOMENTS]).all(axis=0)
+        return np.asarray(is_real[rows["layout"]] & blank)
+
+    def _apply_flags(self, rows: Rows) -> None:
+        """The device's flag is set by any step of a call, so it shows an overflow and not that a result holds NaN."""
+        for number, (own, overflowed) in enumerate(self._flagged):
+            rows["task"][own.start : own.stop] = number
+            if not overflowed:
+                outputs = [row for row in own if self._tensors[row].io == "output"]
+                rows["nan"][outputs] = rows["pos_inf"][outputs] = rows["neg_inf"][outputs] = 0
+
+    def _has_only_checksums(self) -> bool:
+        """As with the summary mode `xor`. The mode `md5` gives the numbers too."""
+        if any(given is not _ABSENT for given in self._columns["Max"]) or any(self._columns["data_name"]):
+            return False
+        return any(b'"md5"' in bytes(record) for record in self._file.data.values())
 
 
 def _execution_order(names: list[str]) -> list[str]:

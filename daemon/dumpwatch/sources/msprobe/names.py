@@ -1,11 +1,21 @@
 """The names of msprobe's records, such as `Torch.exp.0.forward` and `Module.fc1.Linear.backward.0`."""
 
 import re
+import sys
 
 from dumpwatch.model import Tensor
 
 _MODULE = re.compile(r"(?:Module|Cell)\.(?:(.*)\.)?[^.]*\.(?:forward|backward|parameters_grad)(?:\.\d+)?")
 _IN_PLACE = re.compile(r"__i(?!nvert|nt_|ndex|ter)\w+__|.*[^_]_")
+_PHASES = {"forward", "backward", "parameters_grad", "debug"}
+
+
+def op_type(node: str) -> str:
+    """`exp` of `Torch.exp.0.forward`, and `Linear` of `Module.fc1.Linear.forward.0`."""
+    for part in node.rsplit(".", 3)[::-1]:
+        if part not in _PHASES and not part.isdecimal():
+            return sys.intern(part)
+    return node
 
 
 def is_module(node: str) -> bool:

@@ -5,13 +5,15 @@ import zlib
 from itertools import compress
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.files import Problem, Stamp, open_regular, problem, stamp, text
 from dumpwatch.sources import reported
-from dumpwatch.sources.msprobe import dump_json
+from dumpwatch.sources.msprobe import dump_json, endings, replays
+from dumpwatch.sources.msprobe.dump_json import MAX_BYTES
 from dumpwatch.sources.records import MIX, Records, no_records
 from dumpwatch.stats.dtypes import STORAGE
 from dumpwatch.table import Catalog, Rows
@@ -19,9 +21,11 @@ from dumpwatch.table import Catalog, Rows
 FILES = ("dump.json", "debug.json")
 """Level `debug` writes the second in place of the first."""
 TENSORS = "dump_tensor_data"
+REPLAYED = "tensor_data"
+"""Where some versions put the tensors of a replayed graph."""
+SUBFOLDERS = (TENSORS, REPLAYED)
 BYTES_PER_TENSOR = 320
 """About how much of `dump.json` one tensor takes."""
-MAX_BYTES = 1 << 30
 
 _FEWER_CALLS = "dump fewer calls with msprobe's `list`"
 
@@ -39,35 +43,62 @@ class MsprobeReader:
         """The records that every later version of the file holds too, unless the job starts again."""
         self._rewritten = False
         self._waiting: tuple[dump_json.Dump, NDArray[np.uint64]] | None = None
-        self._awaits_records = False
+        self._calls = 0
+        self._listed: set[str] = set()
+        """The tensor files that the records name."""
+        self._subfolders: list[str] = []
+        self._replays = replays.ReplayReader(folder, catalog)
         self._claimed = False
 
     @property
     def growing(self) -> tuple[str, ...]:
-        return self._file, TENSORS
+        return self._file, *(self._subfolders or [TENSORS])
 
     def claim(self, names: list[str]) -> list[str]:
-        """A worker's folder is msprobe's as a whole."""
-        self._claimed = self._claimed or any(name in names for name in (*FILES, TENSORS))
+        """A worker's folder is msprobe's as a whole. People may have a `tensor_data` of their own."""
+        self._claimed = (
+            self._claimed
+            or any(name in names for name in (*FILES, TENSORS))
+            or (REPLAYED in names and any(map(replays.recognises, self._tensor_files(REPLAYED))))
+        )
         return names if self._claimed else []
 
     def read(self, names: list[str], final: bool) -> Records:
-        self._file = next((name for name in FILES if name in names), FILES[0])
+        self._subfolders = [name for name in SUBFOLDERS if name in names]
+        present = [name for name in FILES if name in names]
+        self._file = (present or FILES)[0]
+        records = self._read_listed(final) if present else self._read_replayed(final)
+        if len(present) > 1:
+            unread = Problem("unreadable", f"it is not read beside {self._file}; dump each level to a path of its own")
+            records.problems[present[1]] = unread
+        own = (*FILES, *(self._subfolders if not present else [TENSORS]))
+        return replace(records, left=[name for name in names if name not in own])
+
+    def _read_listed(self, final: bool) -> Records:
         self._rewritten = False
         try:
             self._load()
-        except FileNotFoundError:
-            self._problem, self._awaits_records = None, True
         except (OSError, UnreadableError) as error:
             self._problem = problem(error)
         except MemoryError:
             self._problem = Problem("unreadable", f"there is not enough memory to parse it; {_FEWER_CALLS}")
         records = self._take(*self._waiting, final) if self._waiting else no_records()
         fault = self._problem
-        if not fault and self._awaits_records and self._tensor_files():
-            fault = Problem("incomplete", f"no record lists the files in {TENSORS}: the step has not ended")
+        if final and not fault:
+            unlisted = self._tensor_files() - self._listed if self._subfolders else set()
+            fault = endings.unfinished(self._folder, self._file, self._calls, unlisted)
         problems = {self._file: fault} if fault else {}
         return Records(records.rows, records.files, records.identities, problems, self._generation, self._rewritten)
+
+    def _read_replayed(self, final: bool) -> Records:
+        """With no `dump.json`, the files are those of a replayed graph, or that file is missing."""
+        paths = {f"{below}/{name}" for below in self._subfolders for name in self._tensor_files(below)}
+        replayed = {path for path in paths if replays.recognises(os.path.basename(path))}
+        problems = {}
+        if final and (others := paths - replayed):
+            why = f"it is missing, so nothing tells what {min(others)} is; copy msprobe's folders whole"
+            problems[self._file] = Problem("incomplete", why)
+        return replace(self._replays.read(replayed), problems=problems, generation=self._generation)
 
     def _load(self) -> None:
         path = os.path.join(self._folder, self._file)
@@ -75,7 +106,7 @@ class MsprobeReader:
             return
         dump = dump_json.parse(self._text(path), self._catalog)
         self._problem = None
-        self._awaits_records = dump.task == "tensor" and not len(dump.rows)
+        self._calls, self._listed = dump.calls, {name for name in filter(None, dump.files) if type(name) is str}
         identities = _identify(dump)
         mark = _mark(dump.rows[: dump.returned], self._catalog)
         generation = mark or self._generation
@@ -124,11 +155,11 @@ class MsprobeReader:
             self._waiting = None
         return Records(rows, list(compress(paths, ready.tolist())), identities[ready])
 
-    def _tensor_files(self) -> set[str]:
+    def _tensor_files(self, subfolder: str = TENSORS) -> set[str]:
         """Only what this listing holds is ever opened, and no link, so a `data_name` cannot leave the folder."""
         try:
-            with os.scandir(os.path.join(self._folder, TENSORS)) as entries:
-                return {entry.name for entry in entries if not entry.is_symlink()}
+            with os.scandir(os.path.join(self._folder, subfolder)) as entries:
+                return {entry.name for entry in entries if not entry.is_symlink() and entry.name[0] != "."}
         except OSError:
             return set()
 

@@ -1,5 +1,6 @@
 """Where msprobe puts its files, and which of them are its own."""
 
+import glob
 import os
 from collections.abc import Sequence
 
@@ -13,13 +14,20 @@ from dumpwatch.sources.records import Records
 from dumpwatch.sources.source import Place, Reader, Source
 from dumpwatch.table import Catalog
 
+_PATHS = (
+    "stepN/PROCESS",  # without a process group, the folder of a job is called `rank`, or after the process
+    # Cells under `mindspore.jit` are recorded apart, and nothing tells where in the step they ran.
+    "pynative/stepN/rank[R]",
+    "pynative/stepN/PROCESS",
+    "(?P<worker>graph)/stepN/rank[R]",
+)
+
 
 class Msprobe(Source):
     name = "msprobe"
     expected = "stepN/rankR/dump.json (msprobe)"
-    # Without a process group, the folder of a job is called `rank`, or after the process.
-    layouts: Sequence[Layout] = (Layout("stepN/(?P<worker>proc[0-9]+)"), *LOOSE)
-    subfolders = (reader.TENSORS,)
+    layouts: Sequence[Layout] = (*(Layout(path, PROCESS="(?P<worker>(?:proc|pid)[0-9]+)") for path in _PATHS), *LOOSE)
+    subfolders = reader.SUBFOLDERS
     statistics_files = reader.FILES
 
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader:
@@ -38,6 +46,13 @@ class Msprobe(Source):
     def glance(self, folder: str, place: Place, names: list[str]) -> tuple[int, int] | None:
         stamp = stamp_if_there(os.path.join(folder, reader.FILES[0]))
         return (0, stamp.size // reader.BYTES_PER_TENSOR) if stamp else None
+
+    def blind_spot(self, root: str, empty: bool) -> str | None:
+        if empty and any(glob.iglob(f"step*/*/{reader.FILES[0]}", root_dir=root)):
+            return (
+                "msprobe has recorded no call; its `list`, `scope` and `level` must select some, and `L0` needs a model"
+            )
+        return None
 
     def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:
         return {*reader.FILES, *stacks.FILES, *records.files_within(folder)}

@@ -32,6 +32,11 @@ def recognises(name: str) -> bool:
     return name.endswith(tensors.SUFFIXES) and name[0] != "."
 
 
+def is_counted(names: set[str]) -> bool:
+    """Whether all are named as `ops.TensorDump` does, which has one counter for all its files."""
+    return len({int(match[2]) for match in map(_TENSOR_DUMP.fullmatch, names) if match}) == len(names)
+
+
 class _Version(NamedTuple):
     """The part of a file's stamp that a copy of the run can keep."""
 

@@ -1,12 +1,14 @@
 """Where people put their own tensors, and which of them may be pruned."""
 
 import os
+import stat
 from collections.abc import Sequence
 
+from dumpwatch.files import listing
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.graphs import ByRank
 from dumpwatch.model import Tensor
-from dumpwatch.sources.paths import LOOSE, Layout
+from dumpwatch.sources.paths import LOOSE, Layout, neighbouring_steps
 from dumpwatch.sources.plain import reader
 from dumpwatch.sources.plain.graph import PlainGraph
 from dumpwatch.sources.records import Records
@@ -37,7 +39,13 @@ class Plain(Source):
         return tensor.op_type == reader.NAMED
 
     def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:
-        """A tensor file with a name of the user's choosing is checked, but it may as well be a checkpoint."""
-        tensors = (catalog.tensors[number] for number in records.rows["tensor"].tolist())
-        pairs = zip(records.files, tensors, strict=True)
-        return {os.path.basename(file) for file, tensor in pairs if tensor.op_type == reader.DUMPED}
+        """A name proves nothing: a checkpoint's shards may be called `NAME_DTYPE_N.npy` too.
+
+        TensorDump also makes each file read-only, and its counter never repeats, so the next step has other names.
+        """
+        _, after = neighbouring_steps(folder)
+        later = set(listing(after)) if after else set()
+        names = {os.path.basename(file) for file in records.files}
+        if not later or names & later or not reader.is_counted(names):
+            return set()
+        return {name for name in names if stat.S_IMODE(os.stat(os.path.join(folder, name)).st_mode) == 0o400}

@@ -1,0 +1,66 @@
+"""Tells a step that was cut off from one that ended. msprobe writes no mark of the end, and each version parses."""
+
+import os
+
+from dumpwatch import files
+from dumpwatch.errors import UnreadableError
+from dumpwatch.files import Problem, stamp_if_there
+from dumpwatch.sources.msprobe import dump_json
+from dumpwatch.sources.paths import neighbouring_steps
+from dumpwatch.table import Catalog
+
+FLUSH_CALLS = 1000
+"""Within a step, the file is written empty at first, and then only at multiples of so many calls."""
+USUAL_STEPS = 3
+"""A running job is given so many times as long as its last step took."""
+FIRST_STEP_SECONDS, MAX_SECONDS = 60.0, 3600.0
+
+_UNSEEN = "unless the job is still in it, it ended there and the rest is unseen; remove the folder to accept that"
+
+
+def unfinished(folder: str, file: str, calls: int, unlisted: set[str]) -> Problem | None:
+    """For a folder that has settled. `unlisted` are the tensor files that none of its `calls` names."""
+    if calls % FLUSH_CALLS and not unlisted:
+        return None
+    before, after = neighbouring_steps(folder)
+    if unlisted:
+        example = min(unlisted)
+        why = f"no record lists {example}" + (f" and {len(unlisted) - 1:,} more" if len(unlisted) > 1 else "")
+        if _went_on(folder, after, file):
+            return Problem("unreadable", f"{why}; remove them, or look at them with `dumpwatch stats FILE`")
+    elif _went_on(folder, after, file) or _selected_nothing(folder, calls) or _is_usual(before, file, calls):
+        return None
+    else:
+        why = f"it stops at call {calls:,}, where msprobe saves in mid-step" if calls else "it holds no call yet"
+    return Problem("incomplete", f"the step has not ended: {why}; {_UNSEEN}", _patience(before, file))
+
+
+def _went_on(folder: str, after: str | None, file: str) -> bool:
+    """Whether the worker began a later step. An older one is left over from another start of the job."""
+    own, later = (stamp_if_there(os.path.join(each, file)) if each else None for each in (folder, after))
+    return bool(own and later and later.modified >= own.modified)
+
+
+def _selected_nothing(folder: str, calls: int) -> bool:
+    """The modules' structure is saved at the end of a step, even if the filters let no call through."""
+    structure = stamp_if_there(os.path.join(folder, "construct.json"))
+    return not calls and bool(structure and structure.size > len("{}\r\n"))
+
+
+def _is_usual(before: str | None, file: str, calls: int) -> bool:
+    """A model may happen to make a round number of calls."""
+    if not (before and calls):
+        return False
+    try:
+        content = files.read_bytes(os.path.join(before, file), dump_json.MAX_BYTES)
+        return dump_json.parse(files.text(content), Catalog()).calls == calls
+    except (OSError, UnreadableError, MemoryError):
+        return False
+
+
+def _patience(before: str | None, file: str) -> float:
+    """A worker's folder is filled as its step begins, and its file is last written as the step ends."""
+    began, ended = (stamp_if_there(os.path.join(before, name)) if before else None for name in ("", file))
+    if not (began and ended):
+        return FIRST_STEP_SECONDS
+    return min(max(USUAL_STEPS * (ended.modified - began.modified) / 1e9, 0.0), MAX_SECONDS)
