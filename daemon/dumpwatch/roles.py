@@ -70,6 +70,8 @@ IN_OPTIMIZER = 1 << 15
 """Belongs to a call that the optimizer makes. UPDATE implies it."""
 IS_METRIC = 1 << 16
 """A number that the job only logs. A value that ends in a single number which nothing takes counts as one anyway."""
+IS_RATE = 1 << 17
+"""The learning rate of the whole job, for a source that does not show it with each weight."""
 
 # What feeds an operator's input, where that is not a tensor of the catalog.
 CONSTANT = -1

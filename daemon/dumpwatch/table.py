@@ -49,6 +49,16 @@ OVERFLOW_RECORD = 128
 LENGTH_UNKNOWN = 256
 """The shape depends on the data, so the file may end in leftover memory."""
 
+SCALAR = np.dtype([("iteration", "<i8"), ("value", "<f8"), ("tensor", "<i4"), ("layout", "<i4")])
+"""A row of a single number in short, as skimmed steps are kept."""
+Scalars = NDArray[np.void]
+NO_SCALARS: Scalars = np.zeros(0, SCALAR)
+
+CURVES = ("loss", "gradient_norm", "rate", "scale")
+POINT = np.dtype([("iteration", "<i8"), *((name, "<f8") for name in CURVES), ("nan", "u1")])
+"""One step on the curves. NaN is a value that the step does not show, unless that curve's bit is set in `nan`."""
+Points = NDArray[np.void]
+
 _BLANK = np.zeros(1, ROW)
 for _name in STATISTICS:
     _BLANK[_name] = np.nan
@@ -60,6 +70,34 @@ _OPAQUE = np.dtype((np.void, ROW.itemsize))
 def blank(length: int) -> Rows:
     """Rows in which every statistic is unknown."""
     return _BLANK.view(_OPAQUE).repeat(length).view(ROW)
+
+
+def of_numbers(values: NDArray[np.float64]) -> Rows:
+    """A row for each number, with all its statistics."""
+    rows, is_finite = blank(len(values)), np.isfinite(values)
+    nan, high, low = np.isnan(values), values == np.inf, values == -np.inf
+    known = np.where(is_finite, values, np.nan)
+    rows["count"], rows["nan"], rows["pos_inf"], rows["neg_inf"] = 1, nan, high, low
+    rows["zero"], rows["negative"], rows["positive"] = known == 0, known < 0, known > 0
+    rows["min"] = rows["max"] = rows["mean"] = known
+    rows["abs_mean"] = rows["l2"] = np.abs(known)
+    rows["sd"], rows["flags"] = known * 0 + 0.0, nan * NAN | high * POS_INF | low * NEG_INF
+    return rows
+
+
+def to_scalars(rows: Rows, iterations: NDArray[np.int64]) -> Scalars:
+    """For rows that `of_numbers` made."""
+    scalars = np.empty(len(rows), SCALAR)
+    signs = rows["flags"] & NON_FINITE
+    scalars["value"] = np.select([signs == POS_INF, signs == NEG_INF], [np.inf, -np.inf], rows["mean"])
+    scalars["iteration"], scalars["tensor"], scalars["layout"] = iterations, rows["tensor"], rows["layout"]
+    return scalars
+
+
+def of_scalars(scalars: Scalars) -> Rows:
+    rows = of_numbers(scalars["value"])
+    rows["tensor"], rows["layout"] = scalars["tensor"], scalars["layout"]
+    return rows
 
 
 def join(parts: Iterable[Rows]) -> Rows:
@@ -171,6 +209,8 @@ class Step(Struct, frozen=True, kw_only=True):
     """By watchpoint name, for those that hit."""
     missing: int = 0
     """Records that are unreadable or still being written."""
+    passed: Scalars = NO_SCALARS
+    """The rows of the steps that were skimmed since the one before. Each is as finite as its tensor is around it."""
 
     @property
     def folder(self) -> str:

@@ -52,7 +52,7 @@ def test_a_whole_step_is_judged_without_waiting_for_the_next(root, live):
     train(root, "a", range(3))
     assert live.poll().verdict == "healthy"
     train(root, "a", [3], bad_from=3)
-    assert live.poll().verdict == "warning"
+    assert gist(live.poll()) == [("open", 0, 3, "guess")]
 
 
 def test_half_a_line_waits_for_its_end(root, live):

@@ -43,10 +43,8 @@ class TapeStream:
         for number, role in zip(ids, NODES.values(), strict=True):
             self.catalog.declare(number, Declaration(role=role, feeders=tuple(ids[: ids.index(number)])))
         iterations, times, values = steps.repeat(len(NODES), axis=0).T
-        rows = table.blank(len(values))
+        rows = table.of_numbers(values)
         rows["tensor"], rows["sequence"] = np.tile(ids, len(steps)), np.tile(range(len(NODES)), len(steps))
-        rows["min"] = rows["max"] = rows["mean"] = values
-        rows["count"], rows["nan"], rows["flags"] = 1, np.isnan(values), np.isnan(values) * table.NAN
         rows["layout"] = self.catalog.layouts.id(TensorLayout("float32", ()))
         return Stretch(
             rows=rows,
@@ -62,6 +60,8 @@ class Tape(Source):
     name = "tape"
     expected = f"reel-LAUNCH/rankR/{FILE}"
     layouts = (Layout("reel-(?P<worker>.+)/rankR"),)
+
+    skimmable = True
 
     def stream(self, folder, place, catalog):
         return TapeStream(folder, place, catalog)

@@ -32,14 +32,14 @@ def test_a_hit_explains_itself(dump):
     assert (verdict.evaluated, verdict.count) == (3, 2)
     where = {"node": "high", "op_type": "A", "rank": 0, "graph": 0, "iteration": 4, "sequence": 2, "slot": 0}
     what = {"io": "output", "dtype": "float32", "shape": (1, 2), "statistic": "max_gt", "value": 7, "limit": 5}
-    assert verdict.hits(1) == [Hit(watchpoint="w", **where, **what)]
+    assert verdict.hits(slice(1)) == [Hit(watchpoint="w", **where, **what)]
 
 
 def test_non_finite_values_are_hits_of_their_own_and_block_conditions_on_values(dump):
     bench = Bench({"condition": "too_large", "max_gt": 0})
     values = {"nan": [1, math.nan, math.inf], "inf": [1, math.inf, -math.inf], "empty": []}
     verdicts = bench.check({node: dump.write(0, node, value) for node, value in values.items()})
-    assert [(hit.statistic, hit.value) for hit in verdicts["non_finite"].hits(9)] == [("nan", 1), ("inf", 2)]
+    assert [(hit.statistic, hit.value) for hit in verdicts["non_finite"].hits(slice(9))] == [("nan", 1), ("inf", 2)]
     assert (verdicts["w"].count, verdicts["w"].evaluated) == (0, 0)
     assert verdicts["w"].not_evaluated == {
         "the tensor holds NaN": 1,
@@ -91,7 +91,7 @@ def test_statistics_alone_answer_what_they_can(keys, known, expected):
 def test_an_inferred_hit_has_a_value_only_if_that_is_certain():
     bench = Bench({"condition": "too_large", "mean_gt": 1})
     verdict = bench.judge(bench.row(min=2, max=2), bench.row(min=2, max=3), bench.row(min=0, max=3))["w"]
-    assert [hit.value for hit in verdict.hits(9)] == [2, None]
+    assert [hit.value for hit in verdict.hits(slice(9))] == [2, None]
     assert verdict.not_evaluated == UNDECIDED
 
 
@@ -111,7 +111,7 @@ def test_a_change_is_against_the_preceding_value_even_in_a_loop_or_an_unwatched_
     assert "w" not in bench.check({"a": dump.write(0, "a", [1])}, 0)
     files = {"1st": dump.write(1, "a", [2]), "2nd": dump.write(1, "a", [2.5]), "new": dump.write(1, "b", [1])}
     verdict = bench.check(files, 1, table.join(map(bench.row, "aab")))["w"]
-    assert [hit.value for hit in verdict.hits(9)] == [pytest.approx(1)]
+    assert [hit.value for hit in verdict.hits(slice(9))] == [pytest.approx(1)]
     assert (verdict.evaluated, verdict.not_evaluated) == (2, {"there is no previous value": 1})
 
 
@@ -158,7 +158,7 @@ def test_only_covered_tensors_are_asked_about_and_only_for_their_own_ranges(dump
     bench.graph.version += 1
     bench.ask(rows, files.values())
     verdicts = bench.check(files, rows=rows, asks=asks)
-    assert [(hit.node, hit.value) for name in "xy" for hit in verdicts[name].hits(9)] == [("x", 25), ("y", 50)]
+    assert [(hit.node, hit.value) for name in "xy" for hit in verdicts[name].hits(slice(9))] == [("x", 25), ("y", 50)]
     assert verdicts["x"].not_evaluated == UNDECIDED
 
 
@@ -176,7 +176,7 @@ def test_an_overflow_record_hits_its_operators_tensors_once_however_the_rows_arr
     ]
     pieces = [bench.judge(*rows[a:b], earlier=rows[:a]) for a, b in zip((0, *cuts), (*cuts, 6), strict=True)]
     verdicts = [piece["w"] for piece in pieces if "w" in piece]
-    assert [hit.node for verdict in verdicts for hit in verdict.hits(9)] == ["before", "after"]
+    assert [hit.node for verdict in verdicts for hit in verdict.hits(slice(9))] == ["before", "after"]
     assert sum(verdict.evaluated for verdict in verdicts) == 3
     assert verdicts[-1].not_evaluated == {"the dump has no task ids": 1}
     assert sum(piece["non_finite"].evaluated for piece in pieces if "non_finite" in piece) == 4

@@ -15,7 +15,7 @@ def selected(bench, *rows, **when):
     for row in rows:
         row["max"] = 1
     verdict = bench.judge(*rows, **when).get("w")
-    return [hit.node for hit in verdict.hits(100)] if verdict else []
+    return [hit.node for hit in verdict.hits(slice(100))] if verdict else []
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,20 @@ from functools import partial
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery.folder import Folder
 from dumpwatch.engine.discovery.scanner import Scanner
-from dumpwatch.engine.discovery.segments import Segment, position
+from dumpwatch.engine.discovery.segments import Segment, Skimmed, position
+from dumpwatch.engine.hits import HitList
 from dumpwatch.engine.steps.rank import Rank
 from dumpwatch.engine.steps.timeline import Arrival
 from dumpwatch.files import Problem
 from dumpwatch.graph import Graphs
 from dumpwatch.model import Hit
+from dumpwatch.sources.records import Stretch
 from dumpwatch.store import RunStore
 from dumpwatch.store.run import KEPT_HITS
 from dumpwatch.store.schema import StepHeader, WatchpointTotals
@@ -42,6 +45,7 @@ class Examiner(Struct):
     """Takes a batch from the backlog to the store. It keeps nothing between batches."""
 
     store: RunStore
+    hit_list: HitList
     clock: Clock
     scanner: Scanner
     graphs: Graphs
@@ -61,6 +65,13 @@ class Examiner(Struct):
         pieces = [self._prepare(*found, head) for found, head in zip(batch, heads, strict=True)]
         for piece, rows in zip(pieces, self._measure(pieces), strict=True):
             self._record(piece, rows)
+
+    def hits_in(self, rank: int, stretch: Stretch) -> dict[str, NDArray[np.intp]]:
+        """Each watchpoint's, without counting them."""
+        return {each.name: each.places for each in self._judge_in_bulk(rank, stretch.rows, stretch.iterations)}
+
+    def _judge_in_bulk(self, rank: int, rows: Rows, iterations: NDArray[np.int64]) -> list[Verdict]:
+        return self.checker.judge(rank, iterations, rows, {}, self.graphs.of(rank), lambda: rows[:0], first=False)
 
     def _place(self, folder: Folder, segment: Segment) -> StepHeader:
         place = segment.place
@@ -127,14 +138,26 @@ class Examiner(Struct):
             return
         graph = self.graphs.of(rank.number)
         earlier = partial(rank.contents.rows, head)
+        bulk = self._record_skimmed(segment.skimmed, rank, head) if segment.skimmed else {}
         for verdict in self.checker.judge(rank.number, head.iteration, rows, answers, graph, earlier, piece.first):
-            self._count(verdict, rank, head)
+            self._count(verdict, rank)
+            if verdict.count:
+                self._note_hits(head, verdict, verdict.count + bulk.get(verdict.name, 0))
         rank.add(head, rows)
         rank.totals.tensors += len(rows) - int(np.count_nonzero(rows["flags"] & OVERFLOW_RECORD))
         rank.totals.size += size
         rank.totals.updated_at = self.clock.wall()
 
-    def _count(self, verdict: Verdict, rank: Rank, head: StepHeader) -> None:
+    def _record_skimmed(self, skimmed: Skimmed, rank: Rank, head: StepHeader) -> dict[str, int]:
+        """Returns how many hits each watchpoint had."""
+        verdicts = self._judge_in_bulk(rank.number, skimmed.rows, skimmed.iterations)
+        for verdict in verdicts:
+            self._count(verdict, rank)
+        rank.contents.add_skimmed(head, table.to_scalars(skimmed.rows, skimmed.iterations))
+        rank.totals.tensors += len(skimmed.rows)
+        return {verdict.name: verdict.count for verdict in verdicts}
+
+    def _count(self, verdict: Verdict, rank: Rank) -> None:
         name = verdict.name
         totals = self.store.progress.watchpoints[name]
         totals.evaluated += verdict.evaluated
@@ -142,12 +165,14 @@ class Examiner(Struct):
             totals.reasons[reason] = totals.reasons.get(reason, 0) + count
         if not verdict.count:
             return
-        hits = verdict.hits(KEPT_HITS)
-        self.store.add_hits(name, totals.hits, hits)
         totals.hits += verdict.count
+        self.hit_list.add(verdict, totals.hits - verdict.count)
         rank.totals.hits[name] = rank.totals.hits.get(name, 0) + verdict.count
+
+    def _note_hits(self, head: StepHeader, verdict: Verdict, count: int) -> None:
+        name, (heeded,) = verdict.name, verdict.hits(slice(1))
         before = head.hits.get(name)
-        # A node that is ignored must not hide the others.
-        heeded = next((hit for hit in hits if not self.ignores(hit)), hits[0])
+        if self.ignores(heeded):  # a node that is ignored must not hide the others
+            heeded = next((hit for hit in verdict.hits(slice(KEPT_HITS)) if not self.ignores(hit)), heeded)
         first = min(before.first if before else heeded, heeded, key=lambda hit: (self.ignores(hit), hit.sequence))
-        head.hits[name] = StepHits(verdict.count + (before.count if before else 0), first)
+        head.hits[name] = StepHits(count + (before.count if before else 0), first)

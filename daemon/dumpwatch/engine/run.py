@@ -9,6 +9,7 @@ from dumpwatch.config import Config, Run
 from dumpwatch.engine import status
 from dumpwatch.engine.discovery.scanner import Scanner
 from dumpwatch.engine.examine import Examiner
+from dumpwatch.engine.hits import HitList
 from dumpwatch.engine.launches import Launches
 from dumpwatch.engine.steps import thinning
 from dumpwatch.engine.steps.rank import Rank, Round
@@ -78,6 +79,7 @@ class Engine:
             clock,
         )
         self._rank_status = {number: status.of_rank(rank, Trends()) for number, rank in self.ranks.items()}
+        self._hit_list = HitList(store)
         self._history_room = 0
         self._doubt: str | None = None
         self._scanned_at = self._scan_began = self._scan_at = 0.0
@@ -93,6 +95,7 @@ class Engine:
         checker = Checker(config.watchpoints, self.store.catalog)
         self._examiner = Examiner(
             self.store,
+            self._hit_list,
             self.clock,
             self.scanner,
             self.graphs,
@@ -127,8 +130,10 @@ class Engine:
             self._examine()
             self._advance(now)
         scanner.save(cool=scanned and not self._finished and not scanner.scanning)
-        self.store.commit()
         self.behind = scanner.scanning or scanner.queued > 0
+        if not (self._finished and self.behind):  # nobody reads the hits of a finished run before its end
+            self._hit_list.flush()
+        self.store.commit()
         self.status = self._sum_up(self.behind)
         return self.behind or any(rank.due for rank in self.ranks.values())
 
@@ -165,13 +170,14 @@ class Engine:
         return measuring.measure(job, self.config.workers)
 
     def _examine(self) -> None:
-        batch = self.scanner.take(self._batch)
+        batch = self.scanner.take(self._batch, self._examiner.hits_in)
         if not batch:
             return
         start = self.clock.now()
         self._examiner.examine(batch)
-        self._history_room -= sum(thinning.cost(len(segment.rows), self.config.history) for _, segment in batch)
-        count = sum(len(segment.rows) for _, segment in batch)
+        sizes = [(len(each.rows), len(each.skimmed.rows) if each.skimmed else 0) for _, each in batch]
+        self._history_room -= sum(thinning.cost(*size, self.config.history) for size in sizes)
+        count = sum(map(sum, sizes))
         fitting = int(count * self._batch_seconds / max(self.clock.now() - start, 1e-6))
         if count >= self._batch or fitting < count:
             self._batch = max(MIN_BATCH, min(fitting, self._batch * 8, MAX_BATCH))

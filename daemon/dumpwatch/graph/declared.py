@@ -15,6 +15,7 @@ from dumpwatch.roles import (
     HOLDS_WEIGHT,
     IS_LOSS,
     IS_PARAMETER,
+    IS_RATE,
     IS_SCALE,
     TRAINED,
     Declaration,
@@ -78,6 +79,7 @@ class DeclaredGraph(ModelGraph):
                 _first(meanings.roles == Role.LOSS),
                 _first(meanings.marks & IS_SCALE != 0),
                 _first(meanings.roles == Role.GRADIENT_NORM),
+                rate=_first(meanings.marks & IS_RATE != 0),
             )
         return self._landmarks
 

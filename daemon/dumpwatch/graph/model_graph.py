@@ -46,6 +46,8 @@ class Landmarks(NamedTuple):
     """The job's loss is this times the sum of all those losses."""
     scaled_gradients: bool = False
     """Whether the weights' gradients still carry the loss scale."""
+    rate: int | None = None
+    """The learning rate, where it is shown apart from the weights."""
 
 
 class Meanings:

@@ -1,6 +1,7 @@
 """One run's incidents, from the steps of all its ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct, msgpack
@@ -21,13 +22,20 @@ from dumpwatch.incidents.register import Register
 from dumpwatch.model import Hit, Incident, Trends
 from dumpwatch.pipeline import Pace
 from dumpwatch.roles import HOLDS_WEIGHT
-from dumpwatch.table import Catalog, Step
+from dumpwatch.table import Catalog, Points, Step
 from dumpwatch.watchpoints import Watchpoint
 
 Key = tuple[int, int]
 """A rank and an execution."""
 
 PUBLISH_STEPS = 8
+
+
+class Settled(NamedTuple):
+    inherits: bool
+    """Whether the rank has inherited a fault with this step."""
+    points: Points | None
+    """What it adds to the curves."""
 
 
 class _Checkpoint(Struct):
@@ -87,18 +95,18 @@ class Judge:
         self._rules = Rules(Ignores(ignores, self._graphs), severities)
         self._grounds = None
 
-    def settle(self, step: Step) -> bool:
-        """Take in a rank's next step, which is over. True if the rank has inherited a fault with it."""
+    def settle(self, step: Step) -> Settled:
+        """Take in a rank's next step, which is over."""
         launch, state = self._launch(step.execution), self._state(step.rank, step.execution)
         inherits = state.memory.since is None and self._inherit(step, state)
         state.settle(step, self._rules)
-        launch.detectors.settle(step)
+        points = launch.detectors.settle(step)
         # A tracker forgets its oldest findings, which must have become incidents by then.
         if not state.memory.steps % PUBLISH_STEPS:
             trackers = (state.memory, *launch.detectors.states(step.rank))
             if any(2 * len(each.episodes) > MAX_EPISODES for each in trackers):
                 self.incidents()
-        return inherits
+        return Settled(inherits, points)
 
     def preview(self, step: Step) -> None:
         """Look at as much of a rank's newest step as there is, in place of the last such look."""

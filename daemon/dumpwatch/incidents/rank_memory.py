@@ -1,6 +1,10 @@
 """What is remembered of one rank's non-finite values and alarms from one step to the next."""
 
+from itertools import pairwise
+
+import numpy as np
 from msgspec import Struct, field
+from numpy.typing import NDArray
 
 from dumpwatch.findings import Episodes, Family, Finding, Origin
 
@@ -71,6 +75,16 @@ class RankMemory(Episodes, kw_only=True):
             self.checked = (*self.checked[:-1], (first, iteration, iteration - last))
         else:
             self.checked = (*self.checked[1 - MAX_RUNS :], (iteration, iteration, 1))
+
+    def note_all_checked(self, iterations: NDArray[np.int64]) -> None:
+        """They never fall. Only those where the stride changes need be looked at one by one."""
+        iterations = iterations[np.append(True, iterations[1:] != iterations[:-1])]
+        turns = np.flatnonzero(np.diff(iterations, 2)) + 1
+        for start, end in list(pairwise([-1, *turns.tolist(), len(iterations) - 1]))[-MAX_RUNS:]:
+            for iteration in iterations[start + 1 : end + 1][:3].tolist():
+                self.note_checked(iteration)
+            first, _, stride = self.checked[-1]
+            self.checked = (*self.checked[:-1], (first, iterations.item(end), stride))
 
     def checked_before(self, iteration: int) -> int | None:
         earlier = (

@@ -81,6 +81,8 @@ class RankState:
         look = Look(memory, step, graph, rules.ignores, whole)
         if flags & NON_FINITE:
             examine(look, np.flatnonzero(rows["flags"] & NON_FINITE))
+        if len(step.passed):
+            _count_skimmed(memory, step)
         if flags & OVERFLOW_RECORD:
             origin = alarms.overflow_records(memory, step, graph, rules.ignores)
             if origin and not look.overflowed and not look.reached:
@@ -93,3 +95,13 @@ class RankState:
         if whole:
             conclude(look)
         return bool(look.reached)
+
+
+def _count_skimmed(memory: RankMemory, step: Step) -> None:
+    """Skimmed values that are not finite only go on with what is open, so they add to its hits and no more."""
+    memory.note_all_checked(step.passed["iteration"])
+    hits = len(step.passed) - int(np.count_nonzero(np.isfinite(step.passed["value"])))
+    for at, episode in enumerate(memory.episodes if hits else ()):
+        if episode.is_open and episode.origin and not episode.incident.watchpoint:
+            memory.put(at, episode.revised(hits=episode.incident.hits + hits))
+            break

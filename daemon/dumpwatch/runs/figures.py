@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dumpwatch import table
 from dumpwatch.graph import Graph, Role
 from dumpwatch.model import Layout
-from dumpwatch.runs.reader import POINT, RunReader
+from dumpwatch.runs.reader import WHEN, RunReader
 from dumpwatch.store.schema import BUCKET
 from dumpwatch.table import NAN, NON_FINITE, REQUIRES_GRAD, Rows
 
@@ -96,7 +96,7 @@ def _summed(
         for key, tensor, value in zip(keys, rows["tensor"][counts].tolist(), values[counts].tolist(), strict=True):
             steps.setdefault(key, {})[tensor] = value  # of several copies that a loop wrote, the last stays
     order = sorted(steps)
-    points = np.zeros(len(order), POINT)
+    points = np.zeros(len(order), WHEN)
     points[["rank", "execution", "iteration"]] = order
     totals = np.array([sum(steps[key].values()) for key in order], np.float64)
     return points, totals, np.array([len(steps[key]) for key in order], np.intp)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dumpwatch.graph import Graph, Graphs
 from dumpwatch.model import Incident
 from dumpwatch.store import RunStore
-from dumpwatch.store.run import POINT
+from dumpwatch.store.run import WHEN
 from dumpwatch.store.schema import Cursor, StepHeader
 
-__all__ = ["POINT", "Cursor", "RunReader", "StepHeader", "step_of"]
+__all__ = ["WHEN", "Cursor", "RunReader", "StepHeader", "step_of"]
 
 
 class RunReader:
@@ -21,6 +21,7 @@ class RunReader:
         self.steps = store.heads
         self.rows = store.rows
         self.history = store.history
+        self.curves = store.curves.of
         self.hits = store.hits
         self.incidents = store.incidents
         self.cursor = store.cursor

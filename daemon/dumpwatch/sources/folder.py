@@ -42,6 +42,9 @@ class FolderReader:
         self._claim(names)
         return combine([self._read(source, final) for source in self._claimed if source in self._readers])
 
+    def is_skimmable(self, source: str) -> bool:
+        return self._sources[source].skimmable
+
     def read_stream(self, source: str, bookmark: bytes, limit: int, final: bool) -> Stretch:
         """From the files of the latest listing."""
         self._catalog.expect(source)

@@ -91,6 +91,9 @@ class Source(Protocol):
     statistics_files: tuple[str, ...] = ()
     """The files that its rows come from, where they have no tensor file of their own."""
 
+    skimmable: bool = False
+    """Whether every row of its streams is a single number, made by `table.of_numbers`."""
+
     def __hash__(self) -> int:
         return id(self)
 

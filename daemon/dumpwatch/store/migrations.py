@@ -25,10 +25,14 @@ def migrate(connection: sqlite3.Connection, version: int) -> None:
 def _from_1(connection: sqlite3.Connection) -> None:
     """Tensors gain a source and a declaration. Checkpoints hold the findings of all kinds in one shape.
 
-    Steps say which lane and stint they belong to.
+    Steps say which lane and stint they belong to. There are tables for skimmed steps and for curves.
     """
     connection.execute("ALTER TABLE tensors ADD COLUMN source TEXT")
     connection.execute("ALTER TABLE tensors ADD COLUMN declaration BLOB")
+    connection.execute("CREATE TABLE skimmed (run INT, step INT, scalars BLOB, UNIQUE (run, step))")
+    connection.execute(
+        "CREATE TABLE curves (run INT, id INT, rank INT, level INT, size INT, points BLOB, UNIQUE (run, id))"
+    )
     connection.create_function("source_of", 1, lambda body: _source_in_1(msgpack.decode(body)))
     connection.execute("UPDATE tensors SET source = source_of(body)")
     connection.create_function("header_of", 1, lambda body: msgpack.encode(_header_from_1(msgpack.decode(body))))

@@ -12,16 +12,17 @@ from msgspec.structs import replace
 from dumpwatch import table
 from dumpwatch.model import Hit, Incident, Layout, Tensor
 from dumpwatch.roles import Declaration
+from dumpwatch.store.curves import Curves
 from dumpwatch.store.database import Database, Statement
 from dumpwatch.store.schema import BUCKET, Cursor, Progress, RankTotals, StepHeader
-from dumpwatch.table import ROW, Catalog, Rows
+from dumpwatch.table import ROW, SCALAR, Catalog, Rows, Scalars
 
 T = TypeVar("T")
 
 KEPT_HITS = 5_000
 """Of each watchpoint's hits, this many of the first and this many of the latest are kept."""
 
-POINT = np.dtype([("step", "<i8"), ("rank", "<i8"), ("execution", "<i8"), ("iteration", "<i8")])
+WHEN = np.dtype([("step", "<i8"), ("rank", "<i8"), ("execution", "<i8"), ("iteration", "<i8")])
 
 
 class RunStore:
@@ -41,6 +42,7 @@ class RunStore:
         self._stored_layouts = self._query("SELECT count(*) FROM layouts WHERE run = ?")[0][0]
         self._stored_tensors, self._stored_declarations = len(self.catalog.tensors), len(self.catalog.declared)
         self.progress = self._load(Progress, "SELECT progress FROM runs WHERE id = ?")[0]
+        self.curves = Curves(self._query, self._queue)
 
     # Reading
 
@@ -90,8 +92,12 @@ class RunStore:
         blobs = self._query("SELECT rows FROM history WHERE run = ? AND step = ? ORDER BY abs(bucket)", step)
         return table.in_sequence(np.frombuffer(b"".join(blob for (blob,) in blobs), ROW))
 
+    def skimmed(self, step: int) -> Scalars:
+        blobs = self._query("SELECT scalars FROM skimmed WHERE run = ? AND step = ?", step)
+        return np.frombuffer(b"".join(blob for (blob,) in blobs), SCALAR)
+
     def history(self, tensors: Sequence[int], rank: int | None = None) -> tuple[Rows, Rows]:
-        """The stored values of some tensors, by rank and then oldest first: an array of POINT, and their rows."""
+        """The stored values of some tensors, by rank and then oldest first: an array of WHEN, and their rows."""
         steps_of_rank = """FROM steps CROSS JOIN history ON history.run = steps.run AND step = id
                            WHERE steps.run = ?1 AND rank = coalesce(?2, rank)"""
         columns = "id, rank, execution, iteration, start"
@@ -110,8 +116,18 @@ class RunStore:
         owners = np.arange(len(found)).repeat([len(record[5]) // ROW.itemsize for record in found])
         wanted = chosen.take(rows["tensor"], mode="clip")
         rows, steps = table.pick(rows, wanted), steps[owners[wanted]]
+        if bulk := self._query(f"SELECT {columns} {steps_of_rank.replace('history', 'skimmed')}", rank):
+            rows, steps = self._with_skimmed(rows, steps, bulk, chosen)
         order = np.lexsort((rows["sequence"], steps[:, 3], steps[:, 4], steps[:, 2], steps[:, 1]))
-        return np.ascontiguousarray(steps[order, :4]).view(POINT).ravel(), table.pick(rows, order)
+        return np.ascontiguousarray(steps[order, :4]).view(WHEN).ravel(), table.pick(rows, order)
+
+    def _with_skimmed(self, rows: Rows, steps: Any, bulk: list[Any], chosen: Any) -> tuple[Rows, Any]:
+        """Skimmed steps take the place of the one that they came with, and their own iterations order them."""
+        parts = [self.skimmed(step[0]) for step in bulk]
+        parts = [part[chosen.take(part["tensor"], mode="clip")] for part in parts]
+        scalars, places = np.concatenate(parts), np.repeat(bulk, [len(part) for part in parts], axis=0)
+        places[:, 3] = scalars["iteration"]
+        return table.join([rows, table.of_scalars(scalars)]), np.concatenate([steps, places])
 
     def checkpoints(self, rank: int) -> list[int]:
         """The steps after which the judge's state was saved."""
@@ -166,6 +182,9 @@ class RunStore:
         head.pieces += 1
         self._queue("INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?)", head.id, -head.pieces, rows.tobytes())
 
+    def put_skimmed(self, head: StepHeader, scalars: Scalars) -> None:
+        self._queue("INSERT OR REPLACE INTO skimmed VALUES (?, ?, ?)", head.id, scalars.tobytes())
+
     def file_rows(self, head: StepHeader, rows: Rows) -> None:
         """Replace all that is stored of a step."""
         self._queue("DELETE FROM history WHERE run = ? AND step = ?", head.id)
@@ -185,6 +204,7 @@ class RunStore:
         keys = [(self._id, step) for step in steps]
         self._queued.append(("DELETE FROM steps WHERE run = ? AND id = ?", keys))
         self._queued.append(("DELETE FROM history WHERE run = ? AND step = ?", keys))
+        self._queued.append(("DELETE FROM skimmed WHERE run = ? AND step = ?", keys))
 
     def put_checkpoint(self, rank: int, step: int, state: bytes) -> None:
         self._queue("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?, ?)", rank, step, state)
@@ -236,6 +256,7 @@ class RunStore:
 
     def commit(self) -> None:
         self._database.maintain()
+        self.curves.flush()
         if not self._queued:
             return
         if not self._database.temporary:  # only a restart reads it

@@ -23,6 +23,10 @@ TABLES = {
     # `rows` is an array of table.ROW. A settled step is filed by tensor number, BUCKET tensors to a blob, so that
     # one tensor's history reads little. Until then its pieces are appended under negative buckets.
     "history": "(run INT, step INT, bucket INT, rows BLOB, UNIQUE (run, step, bucket))",
+    # An array of table.SCALAR: the rows of the steps that were skimmed before this one.
+    "skimmed": "(run INT, step INT, scalars BLOB, UNIQUE (run, step))",
+    # `points` is an array of curves.STORED, with `size` elements, which have been thinned `level` times.
+    "curves": "(run INT, id INT, rank INT, level INT, size INT, points BLOB, UNIQUE (run, id))",
     "hits": """(id INTEGER PRIMARY KEY, run INT, watchpoint TEXT, ordinal INT, rank INT, iteration INT, node TEXT,
                 body BLOB, UNIQUE (run, watchpoint, ordinal))""",
     "incidents": "(id INTEGER PRIMARY KEY, run INT, body BLOB)",
@@ -115,6 +119,10 @@ class StepHeader(Struct, kw_only=True, omit_defaults=True, gc=False):
     """The latest iteration of that graph."""
     ordinal: int = 0
     rows: int = 0
+    skimmed: int = 0
+    """How many rows of the steps before it came with it in bulk."""
+    plotted: tuple[int, int] = (0, 0)
+    """Its execution and rows when its point was last added to the curves."""
     pieces: int = 0
     """How many are stored unfiled."""
     settled: bool = False

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.graph import Graph
@@ -25,7 +26,13 @@ Previous = dict[int, tuple[str, int, int]]
 _NOTEWORTHY = table.NON_FINITE | table.INF_UNKNOWN | table.FINITENESS_UNKNOWN | table.OVERFLOW_RECORD
 
 
-def _no_hits(limit: int) -> list[Hit]:
+_NOWHERE: Indices = np.zeros(0, np.intp)
+
+Iterations = int | NDArray[np.int64]
+"""That of all the rows, or each row's."""
+
+
+def _no_hits(which: slice) -> list[Hit]:
     return []
 
 
@@ -37,8 +44,10 @@ class Verdict(Struct, frozen=True):
     not_evaluated: dict[str, int]
     """By reason."""
     count: int = 0
-    hits: Callable[[int], list[Hit]] = _no_hits
-    """Builds the first hits by sequence, up to the given number."""
+    hits: Callable[[slice], list[Hit]] = _no_hits
+    """Builds some of the hits, which are in order of sequence."""
+    places: Indices = _NOWHERE
+    """Those of the rows that hit."""
 
 
 class _Armed:
@@ -58,6 +67,12 @@ class _Armed:
 
     def watches_iteration(self, iteration: int) -> bool:
         return not self.spans or any(a <= iteration and (b is None or iteration <= b) for a, b in self.spans)
+
+    def watched(self, iterations: Iterations) -> Mask | bool:
+        if isinstance(iterations, int) or not self.spans:
+            return not self.spans or self.watches_iteration(int(iterations))
+        within = [(a <= iterations) & (b is None or iterations <= b) for a, b in self.spans]
+        return np.logical_or.reduce(within)  # type: ignore[no-any-return]
 
 
 class Checker:
@@ -109,7 +124,7 @@ class Checker:
     def judge(
         self,
         rank: int,
-        iteration: int,
+        iteration: Iterations,
         rows: Rows,
         answers: dict[int, Answer],
         graph: Graph,
@@ -128,28 +143,27 @@ class Checker:
         verdicts = []
         for armed in self._armed:
             condition = armed.condition
-            if not (armed.watches_rank(rank) and armed.watches_iteration(iteration)) or (
-                condition.at_start and not first
-            ):
+            watched = armed.watches_rank(rank) and (first or not condition.at_start) and armed.watched(iteration)
+            if watched is False or (watched is not True and not watched.any()):
                 continue
             armed.applied = True
-            if all_finite and armed.covers is None and condition.family == "finiteness":
+            if all_finite and watched is True and armed.covers is None and condition.family == "finiteness":
                 verdicts.append(Verdict(armed.name, len(rows), {}))
                 continue
 
             piece = piece or _Piece(self._selector, rank, rows, graph)
             if condition.family == "overflow":
                 verdicts.extend(self._judge_overflow(armed, iteration, piece, earlier()))
-            elif (covered := piece.covered(armed)).any():
+            elif (covered := piece.covered(armed) & watched).any():
                 columns = columns or Columns(rows, self._needs.asks(piece.tensors) if answers else [], answers)
                 outcome = evaluate(armed.rule, columns)
                 describe = partial(_crossing, armed.rule, columns, outcome)
                 hits = np.flatnonzero(outcome.hit & covered)
                 build = partial(self._hits, armed.name, rank, iteration, rows, hits, describe)
-                verdicts.append(_verdict(armed.name, outcome.obstacles[covered], len(hits), build))
+                verdicts.append(_verdict(armed.name, outcome.obstacles[covered], hits, build))
         return verdicts
 
-    def _judge_overflow(self, armed: _Armed, iteration: int, piece: _Piece, earlier: Rows) -> Iterator[Verdict]:
+    def _judge_overflow(self, armed: _Armed, iteration: Iterations, piece: _Piece, earlier: Rows) -> Iterator[Verdict]:
         """A record may come before or after its operator's tensors. Each tensor hits once, when both are there."""
         rows = table.join([earlier, piece.rows])
         is_new = np.arange(len(rows)) >= len(earlier)
@@ -162,19 +176,19 @@ class Checker:
         if len(hits) or (covered & is_new).any():
             crossing = (armed.condition.name, None, None)
             build = partial(self._hits, armed.name, piece.rank, iteration, rows, hits, lambda _: crossing)
-            yield _verdict(armed.name, outcome.obstacles[covered & is_new], len(hits), build)
+            yield _verdict(armed.name, outcome.obstacles[covered & is_new], hits, build)
 
     def _hits(
         self,
         name: str,
         rank: int,
-        iteration: int,
+        iteration: Iterations,
         rows: Rows,
         indices: Indices,
         describe: Callable[[int], tuple[str, float | None, float | None]],
-        most: int,
+        which: slice,
     ) -> list[Hit]:
-        indices = indices[:most]
+        indices = indices[which]
         columns = (indices, rows["tensor"][indices], rows["layout"][indices], rows["sequence"][indices])
         hits = []
         for index, tensor_id, layout_id, sequence in zip(*(column.tolist() for column in columns), strict=True):
@@ -187,7 +201,7 @@ class Checker:
                     op_type=tensor.op_type,
                     rank=rank,
                     graph=tensor.graph,
-                    iteration=iteration,
+                    iteration=iteration if isinstance(iteration, int) else iteration.item(index),
                     sequence=sequence,
                     io=tensor.io,
                     slot=tensor.slot,
@@ -250,13 +264,13 @@ def _advance(previous: Previous, tensor: int, value: tuple[str, int, int]) -> tu
     return before[:2] if before and before[0] and before != value and before[2] <= value[2] else None
 
 
-def _verdict(name: str, obstacles: Obstacles, count: int, build: Callable[[int], list[Hit]]) -> Verdict:
+def _verdict(name: str, obstacles: Obstacles, hits: Indices, build: Callable[[slice], list[Hit]]) -> Verdict:
     blocked = int(np.count_nonzero(obstacles))
     reasons = {}
     if blocked:
         counts = np.bincount(obstacles & -obstacles)  # by the lowest bit
         reasons = {REASONS[bit]: int(counts[bit]) for bit in np.flatnonzero(counts).tolist() if bit}
-    return Verdict(name, len(obstacles) - blocked, reasons, count, build if count else _no_hits)
+    return Verdict(name, len(obstacles) - blocked, reasons, len(hits), build if len(hits) else _no_hits, hits)
 
 
 def _crossing(rule: Rule, columns: Columns, outcome: Outcome, index: int) -> tuple[str, float | None, float | None]:

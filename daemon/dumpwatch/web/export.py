@@ -13,7 +13,7 @@ from dumpwatch.errors import ConfigError, DumpwatchError
 from dumpwatch.model import Incident
 from dumpwatch.pipeline import PipelineStatus
 from dumpwatch.pipeline.survey import survey
-from dumpwatch.runs import POINT, RunReader, RunView, StepHeader
+from dumpwatch.runs import WHEN, RunReader, RunView, StepHeader
 from dumpwatch.web import assets, page, series, wording
 
 MAX_TENSORS = 100_000
@@ -84,7 +84,7 @@ def _histories(view: RunView, ranks: Sequence[int], incidents: Sequence[Incident
         chosen = heads if whole else _thinned(heads, own, room)
         room -= sum(head.rows for head in chosen)
         steps = [reader.rows(head.id)[:MAX_POINTS] for head in chosen]
-        points = np.array([(head.id, rank, head.execution, head.iteration) for head in chosen], POINT)
+        points = np.array([(head.id, rank, head.execution, head.iteration) for head in chosen], WHEN)
         points, rows = points.repeat([len(step) for step in steps]), table.join(steps)
         if not whole and (noted := _of_note(reader, rank, own)):
             others = ~np.isin(rows["tensor"], noted)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery import cursors
 from dumpwatch.engine.discovery.segments import Segment, cut, cut_stretch, position
+from dumpwatch.engine.discovery.skimming import HitsIn, Skimmer
 from dumpwatch.errors import printable
 from dumpwatch.files import Problem, folder_stamp, stamp_if_there
 from dumpwatch.sources import layouts
@@ -73,6 +74,7 @@ class Folder:
         self._strays = Strays(self.path, parts)
         self._problems: dict[str, dict[str, Problem]] = {}
         """As each stream last gave them, and under "" as the other readers did."""
+        self._skimmers: dict[str, Skimmer] = {}
         self.found = 0
         """When the scan that last found records here began, in microseconds since 1970."""
         self.found_in = 0
@@ -188,7 +190,7 @@ class Folder:
             segments[0].rewritten = rewritten and place.iteration is None
         return segments
 
-    def read_stream(self, limit: int, now: float) -> list[Segment]:
+    def read_stream(self, limit: int, now: float, hits_in: HitsIn) -> list[Segment]:
         """The next stretch of one of the streams. It must be examined before the cursor is stored."""
         assert self._reader and self.place
         source, cursor = next(iter(self.streams)), self.cursor
@@ -199,8 +201,12 @@ class Folder:
             cursor.bookmarks[source], self.changed = stretch.bookmark, True
             self.streams |= {source: stretch.left} if stretch.left else {}
         self._note_state(source, stretch.problems, now)
-        self.queued += len(stretch.rows)
-        return cut_stretch(stretch, self.place)
+        rank = self.place.rank if stretch.rank is None else stretch.rank
+        shown = np.ones(len(stretch.rows), bool)
+        if self._reader.is_skimmable(source) and len(shown):
+            shown = self._skimmers.setdefault(source, Skimmer()).shown(stretch, hits_in(rank, stretch))
+        self.queued += int(np.count_nonzero(shown))
+        return cut_stretch(stretch, shown, replace(self.place, rank=rank, timed=False, worker=stretch.launch))
 
     def _note_birth(self, records: Records, rewritten: bool) -> None:
         cursor = self.cursor
@@ -280,7 +286,7 @@ class Folder:
             return
         good = np.delete(np.arange(len(segment.rows)), failed) if failed else slice(None)
         if segment.streamed:
-            cursor.streamed += len(segment.rows)
+            cursor.streamed += len(segment.rows) + (len(segment.skimmed.rows) if segment.skimmed else 0)
         else:
             cursors.add(
                 cursor, segment.identities[good], int(segment.rows["sequence"][good][-1]), segment.files.count("")

@@ -15,6 +15,7 @@ from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery.backlog import Backlog
 from dumpwatch.engine.discovery.folder import ITSELF, Folder
 from dumpwatch.engine.discovery.segments import Segment
+from dumpwatch.engine.discovery.skimming import HitsIn
 from dumpwatch.errors import printable
 from dumpwatch.files import Problem, dangling_link, folder_stamp, stamp_if_there
 from dumpwatch.sources import layouts
@@ -111,7 +112,7 @@ class Scanner:
     def has_queued(self, rank: int) -> bool:
         return self.backlog.has(rank) or any(layouts.rank_of(each.parts) in (rank, None) for each in self._streaming)
 
-    def take(self, limit: int) -> list[tuple[Folder, Segment]]:
+    def take(self, limit: int, hits_in: HitsIn) -> list[tuple[Folder, Segment]]:
         """The next batch, of about `limit` records from the backlog and as many from streams."""
         batch = self.backlog.take(limit)
         # Where one writer has several folders, each is read to its end before the next. Writers share the batch.
@@ -120,7 +121,7 @@ class Scanner:
             if folder.place and folder.streams and self.hot.get(folder.parts) is folder:
                 firsts.setdefault((folder.place.rank, folder.place.worker), folder)
         for folder in firsts.values():
-            segments = folder.read_stream(max(limit // len(firsts), 1), self._now)
+            segments = folder.read_stream(max(limit // len(firsts), 1), self._now, hits_in)
             self.touch(folder)
             if segments and self._is_ours(segments[0].place.rank):
                 self._note_find(folder, segments[-1])

@@ -19,6 +19,12 @@ from dumpwatch.tensorfiles.jobs import Ask
 POSITION_BITS = 28
 
 
+class Skimmed(Struct, frozen=True):
+    rows: Rows
+    iterations: NDArray[np.int64]
+    steps: int
+
+
 class Segment(Struct, kw_only=True):
     """Records of one folder, in order of sequence, among which no tensor repeats."""
 
@@ -38,6 +44,8 @@ class Segment(Struct, kw_only=True):
     streamed: bool = False
     whole: bool = False
     """Whether its stream says that it ends its step."""
+    skimmed: Skimmed | None = None
+    """The steps between its stream's segment before it and itself."""
     asks: dict[int, Ask] | None = None
     """Set on a second try: what was asked the first time."""
 
@@ -83,16 +91,18 @@ def cut(records: Records, wanted: NDArray[np.bool_], place: Place) -> list[Segme
     return [segment for own, where in steps for segment in _cut(records, own, where)]
 
 
-def cut_stretch(stretch: Stretch, place: Place) -> list[Segment]:
-    """The steps of a stream, which are all in the lane of their launch."""
-    rank = place.rank if stretch.rank is None else stretch.rank
-    place = replace(place, rank=rank, timed=False, worker=stretch.launch)
-    segments = cut(stretch.records, np.ones(len(stretch.rows), bool), place)
-    iterations, firsts = np.unique(stretch.iterations, return_index=True)
-    times = dict(zip(iterations.tolist(), stretch.times[firsts].tolist(), strict=True))
-    for segment in segments:
-        segment.written, segment.streamed = times[segment.place.iteration], True
-        segment.whole = stretch.whole or segment.place.iteration != segments[-1].place.iteration
+def cut_stretch(stretch: Stretch, shown: NDArray[np.bool_], place: Place) -> list[Segment]:
+    """The steps of a stream that are `shown`, each with those that were skimmed before it."""
+    segments = cut(stretch.records, shown, place)
+    iterations = stretch.iterations
+    numbers = [segment.place.iteration or 0 for segment in segments]
+    starts, ends = iterations.searchsorted(numbers).tolist(), iterations.searchsorted(numbers, "right").tolist()
+    for segment, since, start in zip(segments, [0, *ends], starts, strict=False):
+        segment.written, segment.streamed = int(stretch.times[start]), True
+        segment.whole = stretch.whole or segment.place.iteration != numbers[-1]
+        if since < start:
+            own = iterations[since:start]
+            segment.skimmed = Skimmed(stretch.rows[since:start], own, 1 + int(np.count_nonzero(own[1:] != own[:-1])))
     return segments
 
 

@@ -114,7 +114,7 @@ def _believable(steps: Sequence[StepHeader], returns: list[int]) -> set[int]:
 
 def is_pause(before: Sequence[StepHeader], head: StepHeader) -> bool:
     """Whether the job stood still before a step for long enough to have restarted."""
-    gap = head.written - last_write(before[-1])
+    gap = 0 if head.skimmed else head.written - last_write(before[-1])
     return gap >= PAUSE and (len(before) < 2 or gap >= RESTART_FACTOR * (before[-1].written - before[-2].written))
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dumpwatch import table
 from dumpwatch.store import RunStore
 from dumpwatch.store.schema import StepHeader
-from dumpwatch.table import Rows
+from dumpwatch.table import NO_SCALARS, Points, Rows, Scalars
 
 
 class Contents:
@@ -24,6 +24,7 @@ class Contents:
         self._placed: dict[int, list[NDArray[Any]]] = {}
         """The tensors that are being measured."""
         self._unstored: dict[int, list[Rows]] = {}
+        self._passed: dict[int, Scalars] = {}
 
     def expect(self, head: StepHeader, tensors: NDArray[Any], new: bool) -> None:
         self._placed.setdefault(head.id, []).append(tensors)
@@ -35,6 +36,21 @@ class Contents:
         self._pieces(head).append(rows)
         self._unstored.setdefault(head.id, []).append(rows)
         head.rows += len(rows)
+
+    def add_skimmed(self, head: StepHeader, scalars: Scalars) -> None:
+        self._passed[head.id], head.skimmed = scalars, len(scalars)
+        self._store.put_skimmed(head, scalars)
+
+    def skimmed(self, head: StepHeader) -> Scalars:
+        if not head.skimmed:
+            return NO_SCALARS
+        return self._passed[head.id] if head.id in self._passed else self._store.skimmed(head.id)
+
+    def plot(self, head: StepHeader, points: Points) -> None:
+        """Add a step to the curves, unless it is there already as it stands."""
+        if head.plotted != (head.execution, head.rows):
+            head.plotted, self.changed[head.id] = (head.execution, head.rows), head
+            self._store.curves.add(self._rank, head.execution, head.ordinal, points)
 
     def rows(self, head: StepHeader) -> Rows:
         pieces = self._pieces(head)
@@ -65,7 +81,7 @@ class Contents:
         for head in self.changed.values():
             self._store.put_head(self._rank, head)
         changed = bool(self.changed)
-        self.changed, self._unstored, self._placed = {}, {}, {}
+        self.changed, self._unstored, self._placed, self._passed = {}, {}, {}, {}
         return changed
 
     def _pieces(self, head: StepHeader) -> list[Rows]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Container, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from dumpwatch.engine.discovery.segments import Segment
@@ -114,6 +115,7 @@ class Rank:
         head, new = timeline.place(segment, arrival)
         self.contents.expect(head, segment.rows["tensor"], new)
         if new:
+            self.totals.steps += segment.skimmed.steps if segment.skimmed else 0
             head.ordinal, head.execution, self._found_in[head.id] = self.totals.steps, -1, scan
             self.totals.steps += 1
             if timeline.disordered is None:
@@ -252,7 +254,8 @@ class Rank:
         over = len(stint.heads) if round_.quiet else self._count_over(review, succeeded, round_)
         if over and (round_.quiet or self._graph_files is None) and not review.replayable_from:
             self._notice_graph_files(review, round_.graph)
-        review.settle(round_.judge, over, lambda head: self._step(head, round_, whole=True), round_.rows_per_checkpoint)
+        step_of = partial(self._step, round_=round_, whole=True)
+        review.settle(round_.judge, over, step_of, self.contents.plot, round_.rows_per_checkpoint)
         if round_.previews:
             review.preview(round_.judge, lambda head: self._step(head, round_, whole=False))
         self.due |= over + 1 < len(stint.heads) or bool(succeeded and over < len(stint.heads))
@@ -302,6 +305,7 @@ class Rank:
             folders=folders,
             hits=dict(head.hits),
             missing=round_.missing(head.folders),
+            passed=self.contents.skimmed(head),
         )
 
     def _save(self) -> None:

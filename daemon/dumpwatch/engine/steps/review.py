@@ -10,7 +10,7 @@ from dumpwatch.engine.launches import Stint
 from dumpwatch.incidents import Judge
 from dumpwatch.store import RunStore
 from dumpwatch.store.schema import StepHeader
-from dumpwatch.table import Step
+from dumpwatch.table import Points, Step
 
 CHECKPOINT_STEPS = 64
 """The judge's state is saved after this many steps, or after a rank's share of rows. The last two are kept."""
@@ -69,12 +69,23 @@ class Review:
         self.revisit(0)
         self.redo = 0
 
-    def settle(self, judge: Judge, until: int, step_of: Callable[[StepHeader], Step], rows_per_checkpoint: int) -> None:
+    def settle(
+        self,
+        judge: Judge,
+        until: int,
+        step_of: Callable[[StepHeader], Step],
+        plot: Callable[[StepHeader, Points], None],
+        rows_per_checkpoint: int,
+    ) -> None:
         """Have the steps before `until` judged."""
         start = self.judged if self.redo is None else self._rewind(judge)
         for head in self.stint.heads[start:until]:
-            inherits = judge.settle(step_of(head))
-            self._since_checkpoint += max(1 / CHECKPOINT_STEPS, min(head.rows / rows_per_checkpoint, 0.5))
+            inherits, points = judge.settle(step_of(head))
+            if points is not None:
+                plot(head, points)
+            self._since_checkpoint += max(
+                1 / CHECKPOINT_STEPS, min((head.rows + head.skimmed // 4) / rows_per_checkpoint, 0.5)
+            )
             # What a stint took over from an earlier one cannot be had again from its own steps.
             if self._since_checkpoint >= 1 or inherits:
                 self._checkpoint(judge, head)

@@ -7,7 +7,7 @@ from dumpwatch.engine.steps.rank import Rank
 from dumpwatch.model import Incident
 from dumpwatch.settings import size_bytes
 from dumpwatch.store.schema import StepHeader
-from dumpwatch.table import ROW
+from dumpwatch.table import ROW, SCALAR
 
 MAX_STEPS = 16_000
 """Of all ranks together, since each step costs memory however few its rows are."""
@@ -17,8 +17,12 @@ GUARDED_INCIDENTS = 8
 """On the rank where it began, the steps around this many of the latest incidents stay whatever the budget."""
 
 
-def cost(rows: int, settings: History) -> int:
-    return max(rows * ROW.itemsize, size_bytes(settings.max_bytes) // MAX_STEPS)
+def cost(rows: int, skimmed: int, settings: History) -> int:
+    return max(rows * ROW.itemsize + skimmed * SCALAR.itemsize, size_bytes(settings.max_bytes) // MAX_STEPS)
+
+
+def _size(head: StepHeader) -> int:
+    return head.rows * ROW.itemsize + head.skimmed * SCALAR.itemsize
 
 
 def checkpoint_rows(ranks: int, settings: History) -> int:
@@ -28,9 +32,9 @@ def checkpoint_rows(ranks: int, settings: History) -> int:
 
 def thin(ranks: Iterable[Rank], incidents: Sequence[Incident], settings: History) -> int:
     """Drop steps if the history is over its budget. Returns how many bytes may be added before the next call."""
-    budget, least = size_bytes(settings.max_bytes), cost(0, settings)
+    budget, least = size_bytes(settings.max_bytes), cost(0, 0, settings)
     ranks = list(ranks)
-    total = sum(max(head.rows * ROW.itemsize, least) for rank in ranks for head in rank.heads)
+    total = sum(max(_size(head), least) for rank in ranks for head in rank.heads)
     if total <= budget:
         return budget - total
     reach = range(-settings.keep_around_incident, settings.keep_around_incident + 1)
@@ -53,7 +57,7 @@ def thin(ranks: Iterable[Rank], incidents: Sequence[Incident], settings: History
     for rank, head in sorted(candidates, key=lambda pair: worth(*pair)):
         if total <= budget * SLACK:
             break
-        total -= max(head.rows * ROW.itemsize, least)
+        total -= max(_size(head), least)
         doomed.setdefault(rank, set()).add(head.id)
     for rank, steps in doomed.items():
         rank.drop(steps)

@@ -17,7 +17,7 @@ from dumpwatch.incidents.detectors.detector import Detector, Limits, State
 from dumpwatch.incidents.detectors.frame import Frame, Index, Parts
 from dumpwatch.model import Trends
 from dumpwatch.settings import convert, nearest
-from dumpwatch.table import Step
+from dumpwatch.table import Points, Step
 
 Settings = Mapping[str, Limits]
 """The `[detectors]` table: the limits of every detector, by its kind."""
@@ -61,13 +61,13 @@ class Detectors:
         self._unproven: dict[int, list[str]] = {}
         """By rank: the kinds whose inherited fault no training step has had the chance to show."""
 
-    def settle(self, step: Step) -> None:
-        """Take in a rank's next step."""
+    def settle(self, step: Step) -> Points | None:
+        """Take in a rank's next step. Returns what it adds to the curves, if anything."""
         rank = step.rank
         if rank not in self._trends:
             self._begin(rank)
         if not len(step.rows):
-            return
+            return None
         graph, parts = self._graphs.of(rank), self._parts.get(rank)
         self._index.refresh(graph)
         if parts is None or parts.version != graph.version:
@@ -80,6 +80,7 @@ class Detectors:
                 for detector in self._detectors.values():
                     if detector.limits.enable:
                         detector.look(frame, detector.states[rank])
+            return frame.curve if frame.training and len(frame.curve) else None
 
     def _begin(self, rank: int) -> None:
         self._trends[rank] = Trends()

@@ -11,9 +11,10 @@ from dumpwatch import table
 from dumpwatch.findings import Finding
 from dumpwatch.graph import Graph, Role
 from dumpwatch.graph.operators import plain
+from dumpwatch.incidents.detectors import points
 from dumpwatch.model import Incident, Observation, Tensor
 from dumpwatch.stats.dtypes import LARGEST
-from dumpwatch.table import Catalog, Step
+from dumpwatch.table import Catalog, Points, Step
 
 Ids = NDArray[np.intp]
 """Tensors by their numbers in the catalog, or rows by their places in a step; -1 for none."""
@@ -81,8 +82,8 @@ class Parts:
         self.gradients: Ids = self.table[2]
         self.trained: Mask = (self.gradients >= 0) | (self.table[4] >= 0)
         self.loss = self.landmarks.loss
-        singles = (self.loss, self.landmarks.scale, self.landmarks.gradient_norm, *self.landmarks.more_losses)
-        self.singles = [-1 if number is None else number for number in singles]
+        singles = (self.loss, self.landmarks.scale, self.landmarks.gradient_norm, self.landmarks.rate)
+        self.singles = [-1 if number is None else number for number in (*singles, *self.landmarks.more_losses)]
 
 
 class Frame:
@@ -103,13 +104,13 @@ class Frame:
 
         self.flowing = self.rectifiers = self.values = self.befores = NO_IDS
         self.gradients = self.rates = self.updates = NO_IDS
-        self.loss_row = self.scale_row = self.norm_row = -1
+        self.loss_row = self.scale_row = self.norm_row = self.rate_row = -1
         self.more_loss_rows: list[int] = []
         self.training = True
         """False for evaluation, which has no backward pass where other steps have one."""
         self.ruined = self.overflowed = False
         """Whether the loss or a weight is not finite, and whether a gradient is not."""
-        if len(parts.flowing) or parts.singles[2] >= 0 or len(parts.weights) or len(index.rectifiers):
+        if len(parts.flowing) or max(parts.singles) >= 0 or len(parts.weights) or len(index.rectifiers):
             self._locate()
 
     def _locate(self) -> None:
@@ -118,7 +119,9 @@ class Frame:
         places[tensors] = np.arange(len(tensors))  # of several copies that a loop wrote, the last stays
         self.flowing, self.rectifiers = places[parts.flowing], places[self.index.rectifiers]
         self.values, self.befores, self.gradients, self.rates, self.updates = places[parts.table]
-        self.loss_row, self.scale_row, self.norm_row, *self.more_loss_rows = places[parts.singles].tolist()
+        self.loss_row, self.scale_row, self.norm_row, self.rate_row, *self.more_loss_rows = places[
+            parts.singles
+        ].tolist()
         places[tensors] = -1
         self.training = not parts.has_backward or self.flowing[parts.backward].max() >= 0
         if self.non_finite.any():
@@ -144,6 +147,29 @@ class Frame:
             return self._value(self.norm_row)
         scale = self._value(self.scale_row) if self.parts.landmarks.scaled_gradients else 1
         return self._norm(self.gradients) / scale if scale else math.nan
+
+    @cached_property
+    def rate(self) -> float:
+        """The job's learning rate, or the highest of the weights' own."""
+        if self.rate_row >= 0 or not len(self.rates):
+            return self._value(self.rate_row)
+        return float(np.fmax.reduce(self.magnitudes[self.rates]))
+
+    @cached_property
+    def curve(self) -> Points:
+        """The points of the steps that were skimmed before this one, and then its own if it shows any curve."""
+        values = (self.loss, self.gradient_norm, self.rate, self._value(self.scale_row))
+        signs = self._signs() if self.non_finite.any() else ()
+        own = points.of_step(self.step.iteration, values, signs)
+        passed = self.step.passed
+        return np.concatenate([points.of_skimmed(passed, self.parts.landmarks), own]) if len(passed) else own
+
+    def _signs(self) -> tuple[int, ...]:
+        """For each curve, the non-finite flags of the rows that it is made of."""
+        flags = np.append(self.rows["flags"] & table.NON_FINITE, 0)
+        norm = flags[self.norm_row] if self.norm_row >= 0 else np.bitwise_or.reduce(flags[self.gradients])
+        loss = np.bitwise_or.reduce(flags[[self.loss_row, *self.more_loss_rows]])
+        return loss, norm & table.NAN or (norm and table.POS_INF), flags[self.rate_row], flags[self.scale_row]
 
     def _value(self, place: int) -> float:
         if place < 0 or self.non_finite[place]:
