@@ -318,6 +318,12 @@ def test_a_job_that_was_killed_inside_a_step(root, calls, cut_off):
     assert [each.path for each in checked(root).unreadable] == [f"step{step}/proc7/dump.json" for step in cut_off]
 
 
+def test_filters_that_select_no_call_are_named_as_the_cause(root):
+    put(msprobe(root, 0, 0).with_name("construct.json"), '{"Module.fc.Linear.forward.0": null}')
+    status = checked(root)
+    assert (status.unreadable, "check its `list`" in status.problem) == ((), True)
+
+
 def test_the_steps_of_an_earlier_start_do_not_end_the_one_that_was_cut_off(root):
     for step in range(3):
         os.utime(msprobe(root, step, worker="rank0"), (1e9 + step,) * 2)

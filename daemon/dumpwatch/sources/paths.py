@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import Literal
 
 from dumpwatch.files import listing
 
@@ -55,19 +56,22 @@ LOOSE = tuple(map(Layout, ("stepN/rank[R]", "rankR/stepN", "stepN", "rankR", "")
 """The folders that people make by themselves, in which they may put the files of any producer."""
 
 
-def neighbouring_steps(folder: str) -> tuple[str | None, str | None]:
-    """For a `stepN`, or a folder in one: its like in the steps before and after, which need not exist."""
+def nearest_step(folder: str, direction: Literal[-1, 1]) -> str | None:
+    """For a `stepN`, or a folder in one: its like in the step before or after, which need not exist."""
     step, below = folder, ""
     if not _STEP.fullmatch(os.path.basename(step)):
         step, below = os.path.split(step)
-    parent, own = os.path.split(step)
-    if not (match := _STEP.fullmatch(own)):
-        return None, None
-    steps = {int(other[1]): name for name in listing(parent) if (other := _STEP.fullmatch(name))}
-    before = max((number for number in steps if number < int(match[1])), default=None)
-    after = min((number for number in steps if number > int(match[1])), default=None)
-    earlier, later = (None if each is None else os.path.join(parent, steps[each], below) for each in (before, after))
-    return earlier, later
+    parent, name = os.path.split(step)
+    if not (own := _STEP.fullmatch(name)):
+        return None
+    name = f"{name[: own.start(1)]}{int(own[1]) + direction}"
+    if not os.path.isdir(os.path.join(parent, name)):  # only then is a run's long listing needed
+        steps = (match for match in map(_STEP.fullmatch, listing(parent)) if match)
+        ahead = {distance: each[0] for each in steps if (distance := direction * (int(each[1]) - int(own[1]))) > 0}
+        if not ahead:
+            return None
+        name = ahead[min(ahead)]
+    return os.path.join(parent, name, below)
 
 
 def natural(name: str) -> str:

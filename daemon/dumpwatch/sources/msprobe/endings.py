@@ -6,7 +6,7 @@ from dumpwatch import files
 from dumpwatch.errors import UnreadableError
 from dumpwatch.files import Problem, stamp_if_there
 from dumpwatch.sources.msprobe import dump_json
-from dumpwatch.sources.paths import neighbouring_steps
+from dumpwatch.sources.paths import nearest_step
 from dumpwatch.table import Catalog
 
 FLUSH_CALLS = 1000
@@ -20,23 +20,25 @@ _UNSEEN = "unless the job is still in it, it ended there and the rest is unseen;
 
 def unfinished(folder: str, file: str, calls: int, unlisted: set[str]) -> Problem | None:
     """For a folder that has settled. `unlisted` are the tensor files that none of its `calls` names."""
-    if calls % FLUSH_CALLS and not unlisted:
-        return None
-    before, after = neighbouring_steps(folder)
     if unlisted:
-        example = min(unlisted)
-        why = f"no record lists {example}" + (f" and {len(unlisted) - 1:,} more" if len(unlisted) > 1 else "")
-        if _went_on(folder, after, file):
+        why = f"no record lists {min(unlisted)}" + (f" and {len(unlisted) - 1:,} more" if len(unlisted) > 1 else "")
+        if _went_on(folder, file):
             return Problem("unreadable", f"{why}; remove them, or look at them with `dumpwatch stats FILE`")
-    elif _went_on(folder, after, file) or _selected_nothing(folder, calls) or _is_usual(before, file, calls):
+    elif (
+        calls % FLUSH_CALLS
+        or _selected_nothing(folder, calls)
+        or _went_on(folder, file)
+        or _is_usual(folder, file, calls)
+    ):
         return None
     else:
         why = f"it stops at call {calls:,}, where msprobe saves in mid-step" if calls else "it holds no call yet"
-    return Problem("incomplete", f"the step has not ended: {why}; {_UNSEEN}", _patience(before, file))
+    return Problem("incomplete", f"the step has not ended: {why}; {_UNSEEN}", _patience(folder, file))
 
 
-def _went_on(folder: str, after: str | None, file: str) -> bool:
+def _went_on(folder: str, file: str) -> bool:
     """Whether the worker began a later step. An older one is left over from another start of the job."""
+    after = nearest_step(folder, 1)
     own, later = (stamp_if_there(os.path.join(each, file)) if each else None for each in (folder, after))
     return bool(own and later and later.modified >= own.modified)
 
@@ -47,9 +49,9 @@ def _selected_nothing(folder: str, calls: int) -> bool:
     return not calls and bool(structure and structure.size > len("{}\r\n"))
 
 
-def _is_usual(before: str | None, file: str, calls: int) -> bool:
+def _is_usual(folder: str, file: str, calls: int) -> bool:
     """A model may happen to make a round number of calls."""
-    if not (before and calls):
+    if not (calls and (before := nearest_step(folder, -1))):
         return False
     try:
         content = files.read_bytes(os.path.join(before, file), dump_json.MAX_BYTES)
@@ -58,8 +60,9 @@ def _is_usual(before: str | None, file: str, calls: int) -> bool:
         return False
 
 
-def _patience(before: str | None, file: str) -> float:
+def _patience(folder: str, file: str) -> float:
     """A worker's folder is filled as its step begins, and its file is last written as the step ends."""
+    before = nearest_step(folder, -1)
     began, ended = (stamp_if_there(os.path.join(before, name)) if before else None for name in ("", file))
     if not (began and ended):
         return FIRST_STEP_SECONDS

@@ -49,9 +49,7 @@ class Msprobe(Source):
 
     def blind_spot(self, root: str, empty: bool) -> str | None:
         if empty and any(glob.iglob(f"step*/*/{reader.FILES[0]}", root_dir=root)):
-            return (
-                "msprobe has recorded no call; its `list`, `scope` and `level` must select some, and `L0` needs a model"
-            )
+            return "msprobe has recorded no call so far; if a step has ended, check its `list`, `scope` and `level`"
         return None
 
     def own_files(self, folder: str, files: set[str], records: Records, catalog: Catalog) -> set[str]:

@@ -8,7 +8,7 @@ from dumpwatch.files import listing
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.graphs import ByRank
 from dumpwatch.model import Tensor
-from dumpwatch.sources.paths import LOOSE, Layout, neighbouring_steps
+from dumpwatch.sources.paths import LOOSE, Layout, nearest_step
 from dumpwatch.sources.plain import reader
 from dumpwatch.sources.plain.graph import PlainGraph
 from dumpwatch.sources.records import Records
@@ -43,9 +43,8 @@ class Plain(Source):
 
         TensorDump also makes each file read-only, and its counter never repeats, so the next step has other names.
         """
-        _, after = neighbouring_steps(folder)
-        later = set(listing(after)) if after else set()
         names = {os.path.basename(file) for file in records.files}
-        if not later or names & later or not reader.is_counted(names):
+        if not reader.is_counted(names) or any(stat.S_IMODE(os.stat(file).st_mode) != 0o400 for file in records.files):
             return set()
-        return {name for name in names if stat.S_IMODE(os.stat(os.path.join(folder, name)).st_mode) == 0o400}
+        later = listing(after) if (after := nearest_step(folder, 1)) else []
+        return names if later and names.isdisjoint(later) else set()
