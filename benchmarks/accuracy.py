@@ -27,7 +27,7 @@ def call(python, module, *arguments):
     """Run one of our scripts under a peer's Python, in a folder where it may leave its litter."""
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent), "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as litter:
-        command = [python, "-m", f"benchmarks.models.{module}", *map(str, arguments)]
+        command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
         done = subprocess.run(command, env=environment, cwd=litter, capture_output=True, text=True)
     return done.stderr[-2000:]
 
@@ -42,7 +42,7 @@ def train(folder, runs):
         python = peer({"mindspore": "MS210", "torch": "TORCH"}[run.framework])
         if python and not truth_file(folder, run).exists():
             shutil.rmtree(folder / run.name, ignore_errors=True)
-            errors = call(python, f"train_{run.framework}", folder, run.name)
+            errors = call(python, f"models.train_{run.framework}", folder, run.name)
             if not truth_file(folder, run).exists():
                 raise SystemExit(f"{run.name} failed to train:\n{errors}")
     return [run for run in runs if truth_file(folder, run).exists()]
@@ -84,7 +84,7 @@ def ask_msprobe(folder, runs):
         return {}
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "blames.json")
-        errors = call(peer("TORCH"), "overflow_check", output, *dumps)
+        errors = call(peer("TORCH"), "models.overflow_check", output, *dumps)
         if not output.exists():
             raise SystemExit(f"msprobe's analysis failed:\n{errors}")
         return json.loads(output.read_text())

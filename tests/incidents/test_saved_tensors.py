@@ -59,9 +59,10 @@ def test_a_loss_is_critical_after_three_bad_steps_in_a_row(tmp_path, bad, severi
     ("values", "location"),
     [
         (spoilt((8, 5), np.nan, (6, 2)), "In row 6 of 8; in column 2 of 5 (counting from 0)."),
-        (spoilt((8, 5), np.inf, 1, 3).T, "In all 5 rows; in columns 1, 3 of 8 (counting from 0)."),
+        (spoilt((8, 5), np.inf, 1, 3).T, "In columns 1, 3 of 8 (counting from 0)."),
         (spoilt(20, np.nan, np.s_[::2]), "In elements 0, 2, 4, 6, 8, 10 and 4 more of 20 (counting from 0)."),
         (np.array([[np.nan, -np.inf], [1, -np.inf]]), "In row 0 of 2; in column 0 of 2 (counting from 0)."),
+        (np.full((2, 3), np.inf), "All over the tensor."),
         (np.nan, None),
     ],
 )

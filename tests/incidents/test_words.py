@@ -49,6 +49,7 @@ REASONS = {
     "norm_of_the_gradients_overflowed": ("Clipping", lambda: made("Norm", [INF], [1e30, 1], marks=BACKWARD)),
     "float16_overflowed": ("reached 300", lambda: made("Square", half(INF, 1), [300, 1])),
     "inputs_are_huge": ("grown huge", lambda: made("Square", [INF, 1], [1e30, 1])),
+    "attention_had_a_mask": ("hides every", lambda: made("MultiheadAttention", BAD, FINE, np.array([True]))),
     "no_reason_shows": ("inputs", lambda: made("Div", [INF, 1], FINE, [-1, 2])),
 }
 

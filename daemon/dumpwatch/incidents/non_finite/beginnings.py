@@ -257,7 +257,7 @@ def it_was_too_large_for_the_cast_after_it(case: Case) -> Beginning | None:
 def the_operator_made_it(case: Case) -> Beginning:
     """Its inputs may show why."""
     reason, _ = decide(REASON_RULES, case.call)
-    subject = f"The optimizer's {case.operator}" if case.call.in_optimizer else case.subject
+    subject = f"The optimizer ({case.operator})" if case.call.in_optimizer else case.subject
     began = f"{subject} produced {case.what} {reason.clause}".rstrip()
     return Beginning(began, reason.why, reason.advice, at_any_scale=reason.at_any_scale)
 

@@ -7,6 +7,7 @@ from dumpwatch.incidents.non_finite.trace import Root, Trace
 from dumpwatch.incidents.rules import decide
 from dumpwatch.roles import DERIVATIVE, HOLDS_BATCH, HOLDS_WEIGHT
 from dumpwatch.stats.dtypes import LARGEST
+from dumpwatch.table import NAN
 
 MAX_STEPS_BACK = 8
 
@@ -57,6 +58,8 @@ def call_that_took_the_forward_result(sighting: Sighting) -> Blame | None:
     trace, root = sighting
     if root.source != "unknown" or trace.output[root.row] or not trace.marks[root.row] & DERIVATIVE:
         return None
+    if trace.layout(root.row).dtype == "float16" and not trace.flags[root.row] & NAN:
+        return None  # it may as well have overflowed in a cast on the way
     results = [row for row in trace.rows_named(trace.forward_call(root.row)) if trace.output[row]]
     takers = [at for row in results for at in trace.takers(row) if not trace.graph.is_container(trace.id_list[at])]
     calls = {int(trace.group[at]) for at in takers}

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from dumpwatch.findings import CONTAINED, GATHERED, Family, Finding, Origin
-from dumpwatch.graph.operators import CHECKS, COMPARES
+from dumpwatch.graph.operators import CHECKS, COMPARES, INVERTS
 from dumpwatch.incidents.non_finite import scaler
 from dumpwatch.incidents.non_finite.blame import blame
 from dumpwatch.incidents.non_finite.harm import RUIN, is_inherited, is_training
@@ -68,15 +68,16 @@ def _family(look: Look, trace: Trace, outcome: Outcome, root: Root) -> Family:
     # A value that ended in an earlier one shares that one's fate.
     while root.joined and root.live and not (root.ends or root.absorbers) and root.joined.row < root.row:
         root = root.joined
+    usual = look.memory.usual
+    # Such a value is not followed through hidden calls, so its fate was better seen when it was new.
+    if root.usual and all(trace.id_list[row] in usual for row in root.rows):
+        return usual[trace.id_list[root.row]][1]
     fate, _ = outcome.fate(root)
     if fate in ("mask", "buffer", "skipped"):
         return fate
     new = trace.tensor(root.row).graph in look.memory.graphs and not root.usual
-    if not look.whole:
-        if root.usual:
-            return look.memory.usual[trace.id_list[root.row]][1]
-        if not new or outcome.may_yet_be_harmless(root):
-            return "pending"
+    if not look.whole and (not new or outcome.may_yet_be_harmless(root)):
+        return "pending"
     return "doubtful" if fate == "unknown" and not new and outcome.may_be_mask(root) else fate
 
 
@@ -102,7 +103,8 @@ def _ending(trace: Trace, outcome: Outcome, family: Family, root: Root) -> str:
 
     if family == "zeros":
         call = turned_to_zeros(trace, root)
-        return f", which {'a softmax' if call is None else name(call)} turned into zeros, so the results are wrong"
+        wrong = ", so the results are wrong" if call is not None and trace.traits[call] & INVERTS else ""
+        return f", which {'a softmax' if call is None else name(call)} turned into zeros{wrong}"
     if family == "metric":
         end = outcome.dead_end(root)
         at = "" if end is None or trace.group[end] == trace.group[root.named] else f", at {name(end)}"

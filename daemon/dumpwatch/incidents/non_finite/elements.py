@@ -53,8 +53,8 @@ def locate(root: str, elements: Elements) -> str | None:
         return None
     if hit is None:
         return None
-    parts = [_listed(noun, found) for noun, found in zip(elements.axes, hit, strict=True) if len(found) > 1]
-    return f"In {'; in '.join(parts)}" + ("." if all(found.all() for found in hit) else " (counting from 0).")
+    parts = [_listed(noun, found) for noun, found in zip(elements.axes, hit, strict=True) if not found.all()]
+    return f"In {'; in '.join(parts)} (counting from 0)." if parts else "All over the tensor."
 
 
 def _bad_positions(path: str, elements: Elements) -> list[NDArray[np.bool_]] | None:
@@ -77,8 +77,6 @@ def _bad_positions(path: str, elements: Elements) -> list[NDArray[np.bool_]] | N
 
 def _listed(noun: str, found: NDArray[np.bool_]) -> str:
     positions = np.flatnonzero(found).tolist()
-    if len(positions) == len(found):
-        return f"all {len(found):,} {noun}s"
     if len(positions) == 1:
         return f"{noun} {positions[0]} of {len(found):,}"
     more = f" and {len(positions) - MAX_LISTED:,} more" if len(positions) > MAX_LISTED else ""

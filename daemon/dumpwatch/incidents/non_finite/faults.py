@@ -68,7 +68,7 @@ class _Harm:
         if news & LASTING and not earlier.harm & HOLDS_WEIGHT:
             found = found.told(f"By iteration {iteration} it had reached {harmed(news & LASTING)}.")
         elif family == "harm" != earlier.family and not harm & LASTING:
-            found = found.told(f"By iteration {iteration} {self.losses} losses in a row were not finite.")
+            found = found.told(f"{self.losses} losses in a row were not finite, up to iteration {iteration}.")
         elif not earlier.is_open and memory.steps - earlier.first_step <= 4 * RELAPSE_STEPS:
             found = found.told(f"It came back in iteration {iteration}.")
         if harm & HOLDS_STATISTICS and not harm & RUIN:

@@ -49,8 +49,8 @@ def is_training(rows: Rows, marks: Marks) -> bool:
 
 def is_inherited(trace: Trace, root: Root) -> bool:
     """Whether the value may be left from an earlier step, in a weight or in something else that is stored."""
-    if root.source in ("weights", "kept", "unknown"):
-        return True
+    if root.source in ("weights", "kept", "unknown") or trace.graph.computed_in(trace.id_list[root.row]):
+        return True  # a weight's recorded gradient has those of earlier steps added in, until they are cleared
     return bool(trace.marks[root.row] & WRITTEN) and not trace.marks[root.row] & HOLDS_WEIGHT
 
 

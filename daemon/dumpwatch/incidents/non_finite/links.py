@@ -43,6 +43,9 @@ class Links:
         found = next(fitting, None)
         if found is not None and trace.tracks_gradients and trace.needs_gradient(found) != trace.needs_gradient(row):
             found = next((earlier for earlier in fitting if not trace.needs_gradient(earlier)), found)
+        # Two inputs of one call, such as two terms of a sum, are more likely two values than one.
+        if found is not None and trace.parent.get(row - 1) == found and trace.group[row - 1] == trace.group[row]:
+            found = next((other for other in fitting if self._is_loose(other)), found)
         # A value that was seen to be taken out is a worse guess than a later one that is still on its way.
         if found is not None and (root := trace.root_of[found]).absorbers and found not in root.ends:
             loose = self.loose_parent(row)
@@ -58,6 +61,16 @@ class Links:
             if self._is_loose(loose) and not self._is_metric_beside(loose, row):
                 return None if flags[row] == NEG_INF != flags[loose] else loose
         return None
+
+    def stacked(self, row: int, latest: int) -> list[int]:
+        """The loose single numbers that a vector may have been stacked from, given the latest; the earliest first."""
+        trace, counts = self._trace, self._trace.rows["count"]
+        if counts[latest] != 1 or len(trace.layout(row).shape) != 1:
+            return [latest]
+        phase = self._marks[latest] & (BACKWARD | DERIVATIVE)
+        recent = self._loose[-int(counts[row]) :]
+        alike = (at for at in recent if counts[at] == 1 and self._marks[at] & (BACKWARD | DERIVATIVE) == phase)
+        return sorted({latest, *filter(self._is_loose, alike)})
 
     def _is_loose(self, row: int) -> bool:
         root = self._trace.root_of[row]
@@ -80,4 +93,7 @@ class Links:
         if not trace.tracks_gradients or counts[loose] != 1 or trace.needs_gradient(loose):
             return False
         in_a_pass = self._marks[row] & (BACKWARD | DERIVATIVE) != BACKWARD
-        return in_a_pass and not self._marks[loose] & DERIVATIVE and (counts[row] != 1 or trace.needs_gradient(row))
+        is_like_it = len(trace.layout(row).shape) < 2 and not (
+            trace.needs_gradient(row) or self._marks[row] & DERIVATIVE
+        )
+        return in_a_pass and not self._marks[loose] & DERIVATIVE and not is_like_it

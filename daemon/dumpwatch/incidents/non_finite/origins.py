@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dumpwatch.graph import operators
-from dumpwatch.graph.operators import ADDS, COLLECTIVE, FILLS, LOSS, MIXES, PLACES, SOFTMAX, WEIGHTED
+from dumpwatch.graph.operators import ADDS, COLLECTIVE, FILLS, LOSS, MIXES, SOFTMAX, WEIGHTED
 from dumpwatch.incidents.non_finite.trace import KEPT, Provenance, Trace
 from dumpwatch.model import Tensor
 from dumpwatch.roles import BACKWARD, CONSTANT, DERIVATIVE, FROM_GRAPH, HOLDS_BATCH, HOLDS_WEIGHT, LEFTOVER, TRAINED
@@ -45,7 +45,7 @@ class Arrival(NamedTuple):
         trace, row = self.trace, self.row
         if self.marks & (HOLDS_WEIGHT | KEPT | BACKWARD):
             return None
-        starts = np.flatnonzero((trace.traits & PLACES != 0)[:row] & ~trace.has_output[:row] & trace.has_input[:row])
+        starts = trace.assignments[: trace.assignments.searchsorted(row)]
         fitting = starts[trace.rows["layout"][starts] == trace.rows["layout"][row]].tolist()
         if not fitting or any(trace.flags[at] for at in trace.call(fitting[-1])):
             return None

@@ -17,6 +17,8 @@ _NORMS = ("norm", "vectornorm", "foreachnorm", "lpnorm", "normalize", "cdist", "
 _DEVIATIONS = ("std", "var", "stdmean", "varmean", "reducestd")
 _AVERAGES = ("mean", "reducemean", "nanmean", "median", *_DEVIATIONS)
 _HUGE = 1e12
+_MODEST = 16
+"""No usual power of an input below this overflows, even in float16."""
 
 EPSILON_IN_FLOAT16 = (
     "In float16 an epsilon such as Adam's 1e-8 rounds to 0, as does the square of a small gradient, so the update "
@@ -207,6 +209,8 @@ def input_is_outside_the_domain(call: Call) -> Reason | None:
     if name in _LOGARITHMS and _has_zero(first):
         advice = "Clamp its input above 0, or compute in logarithms from the start, as log_softmax does."
         return Reason("from an input of zero", "The logarithm of 0 is minus infinity.", advice, True)
+    if name == "pow" and _has_zero(first) and call.largest < _MODEST and call.made.non_finite == ("+inf",):
+        return Reason("from an input of zero", "A negative power of 0 is infinite.", "Clamp its input above 0.", True)
     if name == "log1p" and first.min is not None and first.min <= -1:
         why = "The logarithm of 1 + x needs x above -1."
         return Reason(f"from an input of {first.min:.4g}", why, "Clamp its input to just above -1.", True)
@@ -251,7 +255,8 @@ def norm_of_the_gradients_overflowed(call: Call) -> Reason | None:
 
 def float16_overflowed(call: Call) -> Reason | None:
     """Its range is so small that ordinary values leave it."""
-    if call.made.dtype != "float16" or call.made.non_finite == ("nan",):
+    # A call that casts its own inputs may have made NaN of the infinities by the time that it returns.
+    if call.made.dtype != "float16" or (call.made.non_finite == ("nan",) and call.largest <= LARGEST["float16"]):
         return None
     # A backward call also takes a gradient, which is not among these inputs.
     seen = f", and the inputs reached {call.largest:.4g}" if call.largest and not call.saved else ""
@@ -268,6 +273,14 @@ def inputs_are_huge(call: Call) -> Reason | None:
         f"The result overflows {call.made.dtype}, because the values had grown huge before.",
         "See in the history of its inputs when they began to grow; if the weights did, lower the learning rate.",
     )
+
+
+def attention_had_a_mask(call: Call) -> Reason | None:
+    """A mask of truth values becomes minus infinity only inside the call."""
+    if call.backward or not call.traits & SOFTMAX or not any(values.dtype == "bool" for values in call.given):
+        return None
+    why = "It was given a mask. If that hides every position of a row, the softmax inside has nothing to choose from."
+    return Reason("from finite inputs", why, "Look for an empty sequence, or a row that the masks hide wholly.")
 
 
 def no_reason_shows(call: Call) -> Reason:
@@ -294,5 +307,6 @@ REASON_RULES = (
     norm_of_the_gradients_overflowed,
     float16_overflowed,
     inputs_are_huge,
+    attention_had_a_mask,
     no_reason_shows,
 )

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from dumpwatch.findings import Family, Finding, Origin
+from dumpwatch.findings import GATHERED, Family, Finding, Origin
 from dumpwatch.graph import Graph
 from dumpwatch.incidents.non_finite.summary import tell
 from dumpwatch.incidents.rank_memory import OverflowSeries, RankMemory, SoundStep
@@ -41,6 +41,7 @@ def overflow(
     ):
         weights = series.weights  # no update ran; with no graph file, a batch or a scale may pass for a weight
     if series and whole and _is_broken(memory, series, step, scale, weights):
+        _note_if_applied(memory, graph, weights)
         end(memory)
         series = None
     if series is None:
@@ -69,7 +70,8 @@ def overflow(
 def train(memory: RankMemory, step: Step, graph: Graph) -> None:
     """Take in a settled step with no overflow and no harm. One with no backward pass, as in evaluation, is no proof."""
     marks = int(np.bitwise_or.reduce(graph.marks(step.rows)))
-    if memory.series and graph.shows.weights_before_update and marks & HOLDS_WEIGHT:
+    tells_of_the_last_update = graph.shows.weights_before_update and marks & HOLDS_WEIGHT
+    if memory.series and tells_of_the_last_update and not _note_if_applied(memory, graph, _weights(step, graph)):
         memory.has_skipped = True
         memory.series = replace(memory.series, episode=_judged(memory, memory.series))
     if not marks & (DERIVATIVE if graph.shows.roles_are_inferred else BACKWARD):
@@ -83,6 +85,21 @@ def train(memory: RankMemory, step: Step, graph: Graph) -> None:
         memory.suspect = None
     memory.has_trained = True
     end(memory, step.iteration)
+
+
+def _note_if_applied(memory: RankMemory, graph: Graph, weights: float) -> bool:
+    """Weights that have changed and are finite show that the job replaced the bad gradients, and skipped nothing."""
+    series = memory.series
+    assert series and series.episode.origin
+    changed = graph.shows.weights_before_update and weights and series.weights and weights != series.weights
+    if not changed or graph.is_scaled() or series.episode.family == "stalled":
+        return False
+    told = tell(
+        replace(series.episode.origin, ending="; the update went ahead, and left the weights finite"), "absorbed"
+    )
+    episode = series.episode.revised(severity=told.severity, summary=told.summary)
+    memory.series, memory.suspect = replace(series, episode=replace(episode, family="absorbed")), None
+    return True
 
 
 def hand_over(memory: RankMemory, origin: Origin) -> int:
@@ -102,7 +119,7 @@ def end(memory: RankMemory, recovered: int | None = None) -> None:
     episode = series.episode
     if episode.incident.is_alert:
         episode = episode.revised(recovered_iteration=recovered)
-    at = next(iter(memory.find("skipped")), None) if episode.family == "skipped" else None
+    at = next(iter(memory.find(episode.family)), None) if episode.family in GATHERED else None
     if at is not None:
         episode = memory.episodes[at].continued(
             episode.last_step, episode.incident.last_iteration, episode.incident.hits
@@ -122,7 +139,10 @@ def _is_broken(memory: RankMemory, series: OverflowSeries, step: Step, scale: fl
 
 
 def _weights(step: Step, graph: Graph) -> float:
-    trained = graph.marks(step.rows) & (HOLDS_WEIGHT | TRAINED) == HOLDS_WEIGHT | TRAINED
+    marks = graph.marks(step.rows)
+    trained = marks & (HOLDS_WEIGHT | TRAINED) == HOLDS_WEIGHT | TRAINED
+    if graph.shows.weights_before_update:
+        trained &= marks & BACKWARD == 0
     return float(np.nansum(np.unique(step.rows["l2"][trained])))
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.graph import Graph
 from dumpwatch.graph.calls import signatures
+from dumpwatch.graph.operators import PLACES
 from dumpwatch.model import Layout, Tensor
 from dumpwatch.roles import (
     BACKWARD,
@@ -125,6 +126,11 @@ class Trace:
     def has_forward_pass(self) -> bool:
         """Updates come with a little arithmetic on counters, which is no forward pass."""
         return bool(((self.marks & (BACKWARD | IS_PARAMETER) == 0) & (self.rows["count"] != 1)).any())
+
+    @cached_property
+    def assignments(self) -> NDArray[np.intp]:
+        """The first rows of the calls that write into their first argument and show no result."""
+        return np.flatnonzero((self.traits & PLACES != 0) & self.has_input & ~self.has_output)
 
     @cached_property
     def weight_shapes(self) -> set[tuple[int, ...]]:

@@ -123,7 +123,7 @@ class _Tracer:
         if not marks & FROM_GRAPH and (copy := self._stored_by_value.get(self._values[row])) is not None:
             marks |= self._marks[copy] & ~TRAINED
         if parent is None and feeder != CONSTANT and not self._predates_the_step(marks):
-            parent = self._links.loose_parent(row)
+            parent = self._from_a_hidden_call(row)
         if parent is not None:
             self._descend(row, parent)
             return
@@ -134,6 +134,17 @@ class _Tracer:
         root = self._begin(row, source, rule, value.writer if source == "computed" else None, mask)
         root.placed = placed
         self._links.add(row)
+
+    def _from_a_hidden_call(self, row: int) -> int | None:
+        """The loose value that an input came from. Others that went into it, as into a stack, end in that one."""
+        if (latest := self._links.loose_parent(row)) is None:
+            return None
+        parent, *others = self._links.stacked(row, latest)
+        for other in others:
+            root = self._root_of[other]
+            root.ends.discard(other)
+            root.joined = self._root_of[parent] if root is not self._root_of[parent] else root.joined
+        return parent
 
     def _predates_the_step(self, marks: int) -> bool:
         """An inferred batch is only an input that nothing was seen to make, so a loose value may still explain it."""

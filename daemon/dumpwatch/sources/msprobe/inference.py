@@ -26,6 +26,8 @@ from dumpwatch.sources.msprobe.step import Mask, RecordedStep
 from dumpwatch.table import NAN, Rows
 
 _RECEIVES = re.compile(r"i?recv|broadcast|scatter|(all)?gather.*|reducescatter.*|alltoall.*")
+_ADD_TO_FIRST = ("addmm", "addbmm", "baddbmm")
+"""With a factor of 0 for their first argument, these are given fresh memory."""
 
 
 @dataclass
@@ -117,7 +119,7 @@ def _mark_batch(step: RecordedStep, candidates: Mask) -> None:
         # What the step writes into is fresh memory or a counter, as likely as not.
         tensor = step.tensors[at]
         is_target = step.traits[at] & operators.PLACES or (step.rows["count"][at] == 1 and is_in_place(tensor.op_type))
-        candidates[at] = not (is_target and tensor.slot == 0)
+        candidates[at] = not ((is_target or step.name(at) in _ADD_TO_FIRST) and tensor.slot == 0)
     if not (step.output & step.forward).any():  # with inputs alone, nothing is seen to be made
         candidates &= opening | ~step.real
     elif step.module.all():

@@ -1,6 +1,7 @@
 """Finds what follows a step's backward pass: the clipping of the gradients, and the optimizer's calls."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
 
@@ -29,23 +30,22 @@ def writes(step: RecordedStep) -> Iterator[tuple[int, int]]:
 def find_updates(step: RecordedStep, values: list[int], weights: list[int]) -> dict[int, tuple[int | None, int]]:
     """By a weight's row, those of its applied gradient and of its last update."""
     rows, written = step.rows, list(writes(step))
-    targets = {target for target, _ in written}
+    targets, results = {target for target, _ in written}, [result for _, result in written]
     updates: dict[int, tuple[int | None, int]] = {}
     start, layouts = int(step.after.argmax()), rows["layout"].tolist()
     for weight, end in sorted(_last_writes(step, values, weights, written).items(), key=lambda item: item[1]):
-        # The first tensor of its shape that the optimizer reads without writing, since the previous weight. Clipping
-        # reads all gradients before that.
+        # The first tensor of its shape that the optimizer reads without writing, since the previous weight.
         reads = (at for at in range(start, end) if layouts[at] == layouts[weight] and not step.output[at])
         gradient = next((at for at in reads if at not in targets and not step.needs_grad[at]), None)
         if gradient is not None:
             step.roles[gradient] = Role.GRADIENT
-            _mark_optimizer(step, [pair for pair in written if start <= pair[1] <= end], layouts[weight])
+            _mark_optimizer(step, written[bisect_left(results, start) : bisect_right(results, end)], layouts[weight])
         updates[weight], start = (gradient, end), end
     for at in np.flatnonzero(step.after & step.real).tolist():
         if _FUSED.fullmatch(step.name(at)):
             is_state = _STATE_LISTS.match(step.tensors[at].label) and rows["count"][at] > 1
             step.marks[at] |= IN_OPTIMIZER | (HOLDS_STATE if is_state else 0)
-    step.roles[step.marks & HOLDS_STATE != 0] = Role.OPTIMIZER_STATE
+            step.roles[at] = Role.OPTIMIZER_STATE if is_state else step.roles[at]
     return updates
 
 
@@ -79,8 +79,12 @@ def _mark_optimizer(step: RecordedStep, written: list[tuple[int, int]], layout: 
         if step.name(result) in _ACCUMULATES and step.rows["layout"][result] == layout
         if result - target > 1 and not (step.marks[target] & UPDATE or step.needs_grad[target + 1])
     ]
-    for _, result in sums:
-        step.marks[result] |= HOLDS_STATE
+    # A moment may be decayed in a call of its own, just before.
+    decays = {result + 1: [target, result] for target, result in written if step.name(result) == "mul"}
+    for target, result in sums:
+        decayed = decays.get(target, []) if step.values[target - 1] == step.values[target] else []
+        step.marks[[*decayed, target, result]] |= HOLDS_STATE
+        step.roles[result] = Role.OPTIMIZER_STATE
     if sums:
         step.marks[sums[0][0] : written[-1][1] + 1] |= IN_OPTIMIZER
 
