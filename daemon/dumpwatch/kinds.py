@@ -33,6 +33,7 @@ class Kind(NamedTuple):
 
 
 ADVICE = {
+    "persistent_overflow": "Run this operator in a wider type, since no loss scale has helped.",
     "operator_overflow": "Run this operator in a wider type, or make its inputs smaller.",
     "spike": "See in `dumpwatch history loss` whether the loss came back. If not, resume from before the spike.",
     "dead_activation": "Look at the history of the weights and the bias before it, and at the learning rate then.",

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from benchmarks.field import score
 from dumpwatch.cli import report
 from tests.support.court import alarms
 from tests.support.live import Live, checked, findings
@@ -122,3 +123,35 @@ def test_an_unrecorded_cast_is_not_blamed_on_the_batch(samples):
     (incident,) = checked(samples("layouts") / "cast").incidents
     assert incident.cause == "unknown"
     assert "cast to float16" in incident.reason and "risk_level" in incident.advice
+
+
+def test_runs_of_the_same_kinds_in_other_shapes_get_their_truths(samples):
+    runs = score.truths(samples("field"))
+    assert len(runs) == 60
+    assert {
+        name: found for name, truth in runs.items() if (found := score.mistakes(samples("field") / name, truth))
+    } == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "node", "words"),
+    [
+        (
+            "inputs_alone",
+            "Tensor.__add__.0.forward",
+            "holds no results, so it cannot tell what made it. Before it ran lin",
+        ),
+        ("backward_alone", "Torch.pow.0.backward", "shows no forward pass"),
+        ("forward_alone", "Torch._foreach_norm.0.forward", "may lie earlier"),
+    ],
+)
+def test_a_dump_of_one_side_names_the_first_sign_and_says_that_it_cannot_tell(samples, name, node, words):
+    (incident,) = alarms(checked(samples("field") / name).incidents)
+    assert (incident.node, incident.cause) == (node, "unknown")
+    assert words in incident.summary
+
+
+@pytest.mark.parametrize("name", ["jit_with_evaluation", "jit_of_two_cells"])
+def test_passes_that_are_numbered_apart_are_one_step_however_their_numbers_go(samples, tmp_path, name):
+    (incident,) = judged_both_ways(samples("field") / name, tmp_path).incidents
+    assert (incident.execution, incident.iteration, incident.last_good_iteration) == (0, 6, 5)

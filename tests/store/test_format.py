@@ -78,6 +78,7 @@ def test_an_incident_that_a_checkpoint_of_format_1_holds_goes_on_and_closes(rele
     (incident,) = live.settle().incidents
     assert (incident.id, incident.severity) == (told["dead_relu"]["incidents"][0][0], "warning")
     assert (incident.state, incident.last_iteration) == ("closed", 23)
+    assert incident.last_good_iteration == 10
     live.close()
 
 

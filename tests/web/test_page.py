@@ -199,3 +199,14 @@ def test_real_dumps_show_their_origin_on_the_map(samples, name):
     drawn = Html(next(iter(data["maps"].values())))
     assert [row.get("class") for row in drawn.all("tr")].count("origin") == 1
     assert "weight" in {each["role"] for each in data["tensors"]}
+
+
+def test_an_incident_shows_its_lines_its_course_and_what_to_do(samples, tmp_path):
+    pages = {}
+    for name in ("hf_ignored", "ms_jit_backward"):
+        dumpwatch("check", samples("practice") / name, "--html", tmp_path / "page.html")
+        pages[name] = (tmp_path / "page.html").read_text()
+    for words in ("loss_utils.py:49", "hf_trainer.py:89", "last good iteration 15", "recovered in iteration 17"):
+        assert words in pages["hf_ignored"]
+    assert "<strong>Next:</strong> Find out why this batch" in pages["hf_ignored"]
+    assert "<strong>Where:</strong> In sample 5 of 8" in pages["ms_jit_backward"]

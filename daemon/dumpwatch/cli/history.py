@@ -51,7 +51,9 @@ def command(
 ) -> None:
     """One node's statistics over the iterations.
 
-    NODE is a name as the dump or the graph spells it, a glob, or a part of a single name.
+    NODE is a name as the dump or the graph spells it, a glob, or a part of a single name. It may also be a role:
+    loss, gradient_norm, weight_norm, loss_scale, learning_rate, weights, gradients, activations, batch,
+    optimizer_state or running_statistics.
     """
     from dumpwatch.runs import history
 

@@ -72,6 +72,12 @@ def _checkpoint_from_1(old: dict[str, Any]) -> dict[str, Any]:
     for episode in (*memory["episodes"], *([memory["series"]["episode"]] if memory["series"] else ())):
         if origin := episode["origin"]:
             episode |= {"position": origin["position"], "certain": origin["certain"]}
+        episode["family"] = "absorbed" if episode["family"] == "new" else episode["family"]
+    memory["usual"] = {tensor: known for tensor, known in memory["usual"].items() if known[1] != "new"}
+    if memory["iteration"] is not None:
+        stride, (execution, first) = memory["stride"] or 1, memory["since"]
+        first = first if execution == memory["execution"] else memory["iteration"] % stride
+        memory["checked"] = [(first, memory["iteration"], stride)]
     if not old["detectors"]:
         return {"memory": memory, "detectors": None}
     detectors = msgpack.decode(old["detectors"])
