@@ -15,7 +15,7 @@ from dumpwatch.errors import ConfigError
 from dumpwatch.model import Checked, DiskStatus, Incident, RecorderStatus, RunStatus, Snapshot
 from dumpwatch.runs import Overview, RunView, finished
 from dumpwatch.web import export, page
-from tests.support.kit import Dump
+from tests.support.kit import Dump, dumpwatch
 from tests.support.live import Live
 from tests.support.web import HOSTILE, HOSTILE_RUN, ONSET, SHOWN, Html, overview_of, serving, train, view_of
 
