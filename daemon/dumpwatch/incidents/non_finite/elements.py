@@ -10,7 +10,7 @@ from dumpwatch.files import open_regular
 from dumpwatch.findings import Elements
 from dumpwatch.graph.operators import KEEPS_STATISTICS, plain
 from dumpwatch.incidents.non_finite.trace import KEPT, Trace
-from dumpwatch.roles import BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IN_OPTIMIZER, UPDATE
+from dumpwatch.roles import BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IN_OPTIMIZER, IS_PARAMETER, UPDATE
 from dumpwatch.sources.lookup import tensor_files
 from dumpwatch.stats import arrays
 from dumpwatch.stats.dtypes import decode
@@ -26,7 +26,9 @@ def axes(trace: Trace, row: int) -> tuple[str, ...]:
     shape, marks = trace.layout(row).shape, trace.marks[row]
     nouns = [f"axis-{axis} position" for axis in range(len(shape))]
     batches = np.flatnonzero((trace.marks & HOLDS_BATCH != 0) & (trace.rows["count"] > 1))
-    size = trace.layout(int(batches[0])).shape[:1] if len(batches) else None
+    # The samples of one input may be flattened, as into tokens. Where all inputs are stored, the shortest tells.
+    inputs = batches[trace.marks[batches] & IS_PARAMETER != 0].tolist() or batches[:1].tolist()
+    size = min((trace.layout(each).shape[:1] for each in inputs), default=None)
     of_weights = marks & (HOLDS_WEIGHT | KEPT | UPDATE | IN_OPTIMIZER) or (
         marks & BACKWARD and shape in trace.weight_shapes
     )

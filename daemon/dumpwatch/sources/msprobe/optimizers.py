@@ -27,6 +27,11 @@ def writes(step: RecordedStep) -> Iterator[tuple[int, int]]:
             yield start, at
 
 
+def fused_weights(step: RecordedStep) -> list[int]:
+    """The rows of the weights that a fused optimizer takes, which records no result."""
+    return [at for at in np.flatnonzero(step.after & step.needs_grad).tolist() if _FUSED.fullmatch(step.name(at))]
+
+
 def find_updates(step: RecordedStep, values: list[int], weights: list[int]) -> dict[int, tuple[int | None, int]]:
     """By a weight's row, those of its applied gradient and of its last update."""
     rows, written = step.rows, list(writes(step))

@@ -77,6 +77,7 @@ def _of_modules(step: RecordedStep) -> tuple[dict[str, int], dict[str, int], int
 def _of_operators(step: RecordedStep, unproduced: Mask, values: list[int], known: set[int]) -> list[int]:
     """Arguments that are weights by their place, or because the optimizer writes them, and that no module has."""
     written = {values[at] for at, _ in optimizers.writes(step)}
+    written.update(values[at] for at in optimizers.fused_weights(step))
     pytorch, found = step.needs_grad.any(), []
     for at in np.flatnonzero(unproduced & ~step.module).tolist():
         tensor = step.tensors[at]
