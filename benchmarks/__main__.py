@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 SPEED = (
+    "capture",
     "kernels",
     "check",
     "daemon",

@@ -115,6 +115,14 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
         incident = replace(old, state="open", last_iteration=last, recovered_iteration=None, hits=old.hits + hits)
         return replace(self, incident=incident, last_step=step)
 
+    def explained_by(self, later: Origin) -> "Finding":
+        """Its own step was not traced, and a later step of the same fault was. It keeps its date."""
+        own = self.incident
+        dates = {"iteration": own.iteration, "last_iteration": own.last_iteration, "hits": own.hits}
+        origin = replace(later, incident=replace(later.incident, **dates))
+        incident = replace(origin.incident, kind=own.kind, severity=own.severity, state=own.state, summary=own.summary)
+        return replace(self, incident=incident, origin=origin, rule=later.rule, certain=True, located=False)
+
     def told(self, sentence: str) -> "Finding":
         """With one more sentence in its story."""
         story = self.incident.story

@@ -39,8 +39,10 @@ MAX_STAGES = 1000
 ACTIVE_BYTES = 256 * 1024
 """A process that reads or writes this much between two beats is at work."""
 RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+SIZE_VARIABLES = ("WORLD_SIZE", "RANK_SIZE", "MS_WORKER_NUM", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 PAUSING_FUNCTION = re.compile(r"(^|_)(save|eval|evaluate|evaluation|validate|validation)(_|$)|^compile$")
 
+_THREAD = "dumpwatch-probe"
 _clock = time.monotonic
 _log = logging.getLogger("dumpwatch.probe")
 _jobs: dict[tuple[int, str, int], _Job] = {}
@@ -55,7 +57,7 @@ def watch(data: T, folder: str | os.PathLike[str], name: str | None = None, *, r
     defaults to what the launcher says. If anything is wrong, this logs a warning and returns `data` as it is.
     """
     try:
-        key = (os.getpid(), os.path.abspath(os.fsdecode(folder)), _own_rank() if rank is None else int(rank))
+        key = (os.getpid(), os.path.abspath(os.fsdecode(folder)), own_rank() if rank is None else int(rank))
         job = _jobs.setdefault(key, _Job(*key))
         caller = sys._getframe(1)
         # A line that runs in every epoch keeps its stages.
@@ -69,9 +71,12 @@ def watch(data: T, folder: str | os.PathLike[str], name: str | None = None, *, r
         if ("torch", "DataLoader") in kinds:
             stage = job.stage(site, "DataLoader", name or type(cast(Any, data).dataset).__name__)
             stage.workers = int(cast(Any, data).num_workers)
+            stage.dataset = cast(Any, data).dataset
         else:
             stage = job.stage(site, name or type(data).__name__, "")
         stage.plain = True
+        if "torch.utils.data.dataloader" in sys.modules:
+            _time_loaders(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter)
         return cast(T, _wrap(data, stage))
     except Exception as error:
         _log.warning("dumpwatch's probe does not watch this %s: %s", type(data).__name__, error)
@@ -94,6 +99,33 @@ def finish() -> None:
         job.end(None)
 
 
+def at_exit() -> None:
+    """What a normal exit does: mark the job as finished, or as failed if an exception is on its way."""
+    for job in list(_jobs.values()):
+        job._exit()
+
+
+def stepped() -> None:
+    """For the capture. A job that trains on without taking batches, as on data that it has loaded once, is not hung."""
+    for job in list(_jobs.values()):
+        job.steps_without_rows += 1
+
+
+def stage_of_loader(loader: Any, folder: str) -> _Stage | None:
+    """For the capture, which times every DataLoader. None if the job has a probe of its own, or too many stages."""
+    key = (os.getpid(), folder, own_rank())
+    own_probe = hasattr(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter, "_dumpwatch")
+    if own_probe or (key not in _jobs and any(thread.name == _THREAD for thread in threading.enumerate())):
+        return None
+    job, name = _jobs.setdefault(key, _Job(*key)), type(loader.dataset).__name__
+    job.is_private = True
+    with contextlib.suppress(ValueError):
+        stage = job.stage((name, type(loader.sampler).__name__, loader.batch_size), "DataLoader", name)
+        stage.workers, stage.plain = int(loader.num_workers), True
+        return stage
+    return None
+
+
 def process_start(pid: int) -> str:
     """When a living process began, in ticks since boot, which tells it from a later one with the same id."""
     try:
@@ -104,11 +136,15 @@ def process_start(pid: int) -> str:
         return ""
 
 
-def _own_rank() -> int:
+def own_rank() -> int:
     with contextlib.suppress(Exception):
         if sys.modules["torch.distributed"].is_initialized():
             return int(sys.modules["torch.distributed"].get_rank())
     return next((int(os.environ[name]) for name in RANK_VARIABLES if os.environ.get(name, "").strip().isdecimal()), 0)
+
+
+def rank_count() -> int:
+    return next((int(os.environ[name]) for name in SIZE_VARIABLES if os.environ.get(name, "").strip().isdecimal()), 1)
 
 
 def _text(value: object) -> str:
@@ -138,6 +174,8 @@ class _Stage(_Shared):
         self.parent: _Stage | None = None
         self.plain = False
         """It runs inside `next`, so that its time can be taken there."""
+        self.dataset: object = None
+        """Of a DataLoader. A loader that a library builds in its place is known by this."""
         self.fetched = 0
         self.times: tuple[str | None, float, float, float] = (None, 0.0, 0.0, 0.0)
         """State, since when, seconds waited, seconds worked. One value, so that the thread never sees half a change."""
@@ -257,6 +295,36 @@ def _wrap(data: Any, stage: _Stage, passing: bool = False) -> _Watched:
     """`passing` says that it serves one loop, so that its end, as after `break`, is the end of the epoch."""
     methods = tuple(method for method in ("__next__", *_FORWARDED) if hasattr(type(data), method))
     return _watched_class(methods, passing)(data, stage)
+
+
+# PyTorch
+
+
+def _time_loaders(iterator: Any) -> None:
+    """Accelerate builds new loaders out of the one that it is given, and a loader never iterates over a dataset that
+    it can index. Both pass by the stand-in, so the batches are also timed on the class of all loaders' iterators.
+    """
+    if hasattr(iterator, "_dumpwatch"):
+        return
+    original = iterator.__next__
+
+    @functools.wraps(original)
+    def timed_next(self: Any) -> Any:
+        if "_dumpwatch" not in vars(self):
+            self._dumpwatch = _stage_of_batches(self)
+        return original(self) if self._dumpwatch is None else self._dumpwatch.fetch(original, self)
+
+    iterator.__next__, iterator._dumpwatch = timed_next, None
+
+
+def _stage_of_batches(batches: Any) -> _Stage | None:
+    dataset, outer = getattr(batches, "_dataset", None), getattr(_fetching, "stage", None)
+    datasets = [dataset, getattr(dataset, "dataset", dataset)]  # Accelerate wraps one that is iterated over
+    if issubclass(type(dataset), _Watched) and not isinstance(dataset, sys.modules["torch.utils.data"].IterableDataset):
+        return cast(_Watched, dataset)._dumpwatch[1]
+    stages = [stage for job in list(_jobs.values()) for stage in list(job.stages.values()) if stage.dataset is not None]
+    fitting = [stage for stage in stages if any(stage.dataset is each for each in datasets)]
+    return None if outer in fitting else next(iter(fitting), None)
 
 
 # MindSpore
@@ -398,7 +466,8 @@ def _stage_of(node: Any, job: _Job, key: tuple[object, ...]) -> _Stage:
         stage.rows_per_row = node.batch_size
     elif stage.op_type in _KEEP_ROWS:
         stage.rows_per_row = 1
-    if kind == "Map":
+    # With this setting the maps run in another process, whose callbacks would count nothing here.
+    if kind == "Map" and os.environ.get("MS_INDEPENDENT_DATASET", "").lower() != "true":
         stage.map = stage.map or _Map(job, stage.workers, config.get_prefetch_size(), _batched(node))
         # The list may be the user's own, and shared between maps.
         node.callbacks = [*node.callbacks, stage.map]
@@ -449,7 +518,8 @@ class _Job:
         self.path = os.path.join(folder, f"pipeline_counters_{rank}.json")
         self.stages: dict[object, _Stage] = {}
         self.thread: threading.Thread | None = None
-        self.begun = False
+        self.begun = self.is_private = False
+        self.steps_without_rows = 0
         self.loop_thread: int | None = threading.get_ident()
         self._began = (time.time(), _clock())
         self._earlier_error = getattr(sys, "last_value", None)
@@ -475,7 +545,7 @@ class _Job:
             return
         with contextlib.suppress(RuntimeError):  # The system has no thread to spare.
             self._ending.clear()
-            self.thread = threading.Thread(target=self._beat, name="dumpwatch-probe", daemon=True)
+            self.thread = threading.Thread(target=self._beat, name=_THREAD, daemon=True)
             self.thread.start()
             if not self.begun:
                 self.begun = True
@@ -518,9 +588,10 @@ class _Job:
     def _write(self, content: bytes) -> None:
         folder, name = os.path.split(self.path)
         temporary = os.path.join(folder, f".{name}.{self.pid}")
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(folder, 0o700 if self.is_private else 0o777, exist_ok=True)
+        opener = functools.partial(os.open, mode=0o600 if self.is_private else 0o666)
         try:
-            with open(temporary, "xb", buffering=0) as file:
+            with open(temporary, "xb", buffering=0, opener=opener) as file:
                 if file.write(content) != len(content):
                     raise OSError("the disk is full")
             os.replace(temporary, self.path)
@@ -533,6 +604,7 @@ class _Job:
         now, stages = _clock(), list(self.stages.values())
         progress = sum(stage.fetched + (sum(stage.map.rows) if stage.map else 0) for stage in stages)
         moved, self._progress = progress != self._progress, progress
+        self.steps_without_rows *= not moved
         where = self._look_at_loop(moved)
         heartbeat = {
             "started": self._began[0],
@@ -540,7 +612,7 @@ class _Job:
             "pid": self.pid,
             "process_start": process_start(self.pid),
             "activity": self._activity,
-            "paused": bool(_pauses),
+            "paused": bool(_pauses) or self.steps_without_rows > 2,
             "where": where,
             "error": self._error if ending else None,
         }

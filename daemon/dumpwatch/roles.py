@@ -1,6 +1,6 @@
 """What a tensor is for, and in which part of a training step it is made."""
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,47 @@ class Role(IntEnum):
     """One number: the norm of all the gradients of an update, without the loss scale and before clipping."""
 
 
+class Fact(StrEnum):
+    """What a row says of its step, where it is no tensor of the model. Most are single numbers."""
+
+    APPLIED = "applied"
+    SKIPPED = "skipped"
+    """A step has one of the two for each optimizer whose turn it was."""
+    RATE = "rate"
+    LOSS_SCALE = "loss_scale"
+    OPTIMIZER_STEPS = "optimizer_steps"
+    """The optimizer's own count before the update, which is 0 if it has no state."""
+    JOB_STEP = "job_step"
+    MICRO_BATCHES = "micro_batches"
+    CARRIED_GRADIENT = "carried_gradient"
+    """The norm of the gradients that were there before the step's first backward pass."""
+    NO_GRADIENT = "no_gradient"
+    """In the place of the gradient that it `concerns`: the weight asked for one, and got none."""
+    INITIAL = "initial"
+    """Its norm is that of a weight before the launch's first update."""
+    CHANGE = "change"
+    """Its norm is that of a weight's update, as estimated from a sample of the elements."""
+    BATCH_FINGERPRINT = "batch_fingerprint"
+    """Equal on two ranks if they had the same batch."""
+    BATCH_RECEIVED = "batch_received"
+    """The job received tensors from another rank before its forward pass."""
+    TRAINING_MODE = "training_mode"
+    """1 if an outermost module of the step was in train mode."""
+    MODULES_IN_EVAL = "modules_in_eval"
+    MODAL_MODULES_IN_EVAL = "modal_modules_in_eval"
+    """Those that compute something else in eval mode, such as dropout and batch norm."""
+    EVALUATIONS = "evaluations"
+    """Calls of a trainable module in eval mode and without gradients, since the step before."""
+    ATTENTION_LOGITS = "attention_logits"
+    """Its extremes are those of a sample of the logits."""
+    CHECKPOINT = "checkpoint"
+    """Its node is the path that was saved, and its value the number of iterations that lay behind it."""
+    LOADED = "loaded"
+    """Its node is the path of a file that the job loaded before it began to train."""
+    NOT_REPLAYED = "not_replayed"
+    """Its label says why a step that went wrong has no trace."""
+
+
 class Weight(Struct, frozen=True):
     """The tensors that tell one weight's story, by their numbers in the catalog."""
 
@@ -34,6 +75,10 @@ class Weight(Struct, frozen=True):
     rate: int | None = None
     update: int | None = None
     """An input or output of the update operator; a skipped step has no row of it."""
+    change: int | None = None
+    """What the update added to it."""
+    shard: bool = False
+    """It is known to be only this rank's part of the weight."""
 
 
 # Marks are bits that say more than a role, and say it of operators' inputs too.
@@ -107,3 +152,10 @@ class Declaration(Struct, frozen=True, kw_only=True, omit_defaults=True):
     module: str | None = None
     frames: tuple[Frame, ...] = ()
     """The innermost first."""
+    fact: Fact | None = None
+    concerns: int | None = None
+    """The tensor that a fact is about. For a module's output: the operator's result that it repeats."""
+    arguments: tuple[tuple[str, str], ...] = ()
+    """Those of its call that are no tensors, by position or name, as Python writes them."""
+    output_of: tuple[str, ...] = ()
+    """The modules that returned it, the innermost first. The outermost of a model may have the empty name."""

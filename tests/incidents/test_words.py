@@ -8,7 +8,7 @@ from dumpwatch.incidents.non_finite.blame import BLAME_RULES, Sighting, blame
 from dumpwatch.incidents.non_finite.reasons import REASON_RULES, Call
 from dumpwatch.incidents.rank_memory import SoundStep
 from dumpwatch.incidents.rules import decide
-from dumpwatch.roles import BACKWARD, CONSTANT, HOLDS_STATE, IN_OPTIMIZER, Role
+from dumpwatch.roles import BACKWARD, CONSTANT, HOLDS_STATE, IN_OPTIMIZER, UNDUMPED, Role
 from tests.support.court import INF, NAN, backward, forward, op, tensor
 from tests.support.traces import declared, guessed, recorded, saved
 
@@ -133,6 +133,11 @@ BEGINNINGS = {
     ),
     "another_rank_sent_it": ("another rank", lambda: guessed(op("AllReduce", BAD, inputs=[FINE])), {}),
     "it_was_never_computed": ("A constant", lambda: declared(op("Add", BAD, inputs=[BAD]), Add=[0, CONSTANT]), {}),
+    "its_step_was_not_traced": (
+        "first showed in the loss",
+        lambda: declared(op("Loss", [NAN]), sampled=True, Loss=[Role.LOSS, UNDUMPED]),
+        {},
+    ),
     "it_was_saved_alone": ("cannot tell what made it", lambda: saved(hidden=BAD), {}),
     "a_cast_may_have_made_it": ("reached 1e+06 at mul", after_a_hidden_cast, {}),
     "an_unrecorded_part_of_a_call_made_it": ("from the backward pass of kl_div", partly_recorded, {}),

@@ -25,7 +25,7 @@ def guessed(*operators, flags=0):
     return traced(rows, known.graphs("/nonexistent", catalog).of(0))
 
 
-def declared(*operators, intact=False, marks=None, forward=None, inserted=(), **meanings):
+def declared(*operators, intact=False, marks=None, forward=None, inserted=(), sampled=False, **meanings):
     """A step with edges. `meanings` gives a node's role and feeders, which are nodes or constants."""
     catalog = table.Catalog()
     rows = table.join(row(catalog, *each) for tensors in operators for each in tensors)
@@ -39,7 +39,8 @@ def declared(*operators, intact=False, marks=None, forward=None, inserted=(), **
         def is_inserted(self, tensor):
             return catalog.tensors[tensor].node in inserted
 
-    makers = {"mindspore": lambda _, calls: lambda _: Model(calls, "mindspore", Capabilities(has_edges=True))}
+    shows = Capabilities(has_edges=True, traces_some_steps=sampled)
+    makers = {"mindspore": lambda _, calls: lambda _: Model(calls, "mindspore", shows)}
     return traced(rows, Graphs("/nonexistent", catalog, makers).of(0), intact)
 
 

@@ -15,6 +15,7 @@ from dumpwatch import __version__
 from dumpwatch.errors import DumpwatchError, PlainFormatter, internal, plain, plain_lines, printable
 
 COMMANDS = (
+    "capture",
     "run",
     "check",
     "status",

@@ -19,6 +19,7 @@ from dumpwatch.roles import (
     IS_SCALE,
     TRAINED,
     Declaration,
+    Fact,
     Frame,
     Role,
     Weight,
@@ -51,6 +52,9 @@ class DeclaredGraph(ModelGraph):
         self._taken = 0
         """How much of `Catalog.declared` the meanings rest on."""
         self._landmarks: Landmarks | None = None
+        self._facts: dict[Fact, dict[int, None]] = {}
+        self._applied: set[int | None] = set()
+        """The weights' gradients."""
 
     def shows(self) -> Capabilities:
         return self._shows
@@ -67,6 +71,10 @@ class DeclaredGraph(ModelGraph):
                 meanings.roles[tensor] = declared.role
                 meanings.marks[tensor] = FROM_GRAPH | declared.marks | _IMPLIED.get(declared.role, 0)
                 self._landmarks = None
+                if declared.fact:
+                    self._facts.setdefault(declared.fact, {})[tensor] = None
+                if declared.weight:
+                    self._applied.add(declared.weight.gradient)
         self._taken += len(new)
         return meanings
 
@@ -82,6 +90,18 @@ class DeclaredGraph(ModelGraph):
                 rate=_first(meanings.marks & IS_RATE != 0),
             )
         return self._landmarks
+
+    def facts(self, fact: Fact) -> list[int]:
+        self.meanings()
+        return list(self._facts.get(fact, ()))
+
+    def is_taken(self, tensor: int) -> bool:
+        self.meanings()
+        return tensor in self._applied
+
+    def weight_name(self, tensor: int) -> str | None:
+        declared = self._of(tensor)
+        return declared.name if declared.marks & HOLDS_WEIGHT else None
 
     def feeders(self, tensor: int) -> list[int] | None:
         feeders = self._of(tensor).feeders

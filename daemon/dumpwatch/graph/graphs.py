@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.code_lines import CodeLines, code_lines
 from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph, Pass
-from dumpwatch.roles import Marks, Weight
+from dumpwatch.roles import Fact, Marks, Weight
 from dumpwatch.table import Catalog, Rows, pick
 
 P = ParamSpec("P")
@@ -158,6 +158,10 @@ class Graph:
     @_locked
     def weights(self) -> list[Weight]:
         return self._leading.landmarks().weights
+
+    @_locked
+    def facts(self, fact: Fact) -> list[int]:
+        return self._leading.facts(fact)
 
     @_locked
     def loss(self) -> int | None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
-from dumpwatch.roles import Frame, Marks, Weight
+from dumpwatch.roles import Fact, Frame, Marks, Weight
 from dumpwatch.table import Rows
 
 Pass = Literal["forward", "backward", "update"]
@@ -28,6 +28,8 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """Some operators run without leaving a row, although nothing was filtered."""
     updates_may_be_hidden: bool = False
     """An optimizer may apply gradients without leaving a row."""
+    traces_some_steps: bool = False
+    """Only some steps have rows of their operators. The others show the loss, the gradients and a few outputs."""
     how_to_see_more: str = ""
     """A sentence for the user, for when the origin lies in something that was not recorded."""
 
@@ -113,6 +115,10 @@ class ModelGraph:
     def feeders(self, tensor: int) -> list[int] | None:
         """For each input of the tensor's operator: a tensor of what feeds it, CONSTANT or UNDUMPED."""
         return None
+
+    def facts(self, fact: Fact) -> list[int]:
+        """The tensors whose rows state this fact."""
+        return []
 
     def is_taken(self, tensor: int) -> bool:
         """Whether the edges show an operator that takes the tensor, which may be one that was not dumped."""

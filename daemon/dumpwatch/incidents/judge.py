@@ -11,7 +11,7 @@ from dumpwatch import kinds
 from dumpwatch.clock import Clock
 from dumpwatch.findings import MAX_EPISODES, Finding, anchor
 from dumpwatch.graph import Graphs
-from dumpwatch.incidents import detectors
+from dumpwatch.incidents import checkpoints, detectors
 from dumpwatch.incidents.detectors import Detectors, Settings
 from dumpwatch.incidents.detectors.frame import Index
 from dumpwatch.incidents.ignore import Ignore, Ignores
@@ -52,6 +52,10 @@ class _Launch:
 
     def findings(self) -> list[Finding]:
         return [*(finding for state in self.ranks.values() for finding in state.episodes), *self.detectors.findings()]
+
+    def saved(self) -> list[checkpoints.Saved]:
+        """The job's checkpoints, whichever rank saved them."""
+        return [each for state in self.ranks.values() for each in state.memory.saved]
 
 
 class Judge:
@@ -188,11 +192,14 @@ class Judge:
         held = {execution: launch.findings() for execution, launch in sorted(self._launches.items())}
         strides = (state.memory.stride for launch in self._launches.values() for state in launch.ranks.values())
         stride = max(strides, default=0) or 1
-        grounds = (held, self.pace.findings, self.ended, self.paused, stride)
+        saved = {execution: launch.saved() for execution, launch in self._launches.items()}
+        grounds = (held, self.pace.findings, self.ended, self.paused, stride, saved)
         if grounds != self._grounds:
             self._grounds = grounds
             cases = merge(map(self._as_configured, (*self._standing(held), *self.pace.findings)), stride)
             cases = [case._replace(incident=self._with_last_good(case.incident)) for case in cases]
+            if any(saved.values()):
+                cases = [case._replace(incident=checkpoints.tell(case.incident, saved, case.spoils)) for case in cases]
             self._register.update(cases, self._has_judged, lambda each: (each.rank, each.execution) in self.ended)
         return self._register.incidents
 

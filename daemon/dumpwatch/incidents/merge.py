@@ -9,7 +9,7 @@ from dumpwatch import kinds
 from dumpwatch.findings import GATHERED, Family, Finding
 from dumpwatch.incidents.kinship import AFTERMATH, SOON, is_one_fault
 from dumpwatch.model import SEVERITIES, Incident
-from dumpwatch.roles import IS_LOSS
+from dumpwatch.roles import HOLDS_STATE, HOLDS_STATISTICS, HOLDS_WEIGHT, IS_LOSS
 
 MAX_TOLD = 6
 
@@ -20,12 +20,16 @@ class Case(NamedTuple):
     incident: Incident
     members: list[Incident]
     position: int
+    spoils: bool = False
+    """Whether it has reached what a checkpoint holds."""
 
 
-def _order(finding: Finding) -> tuple[int, int, int, bool, int, int]:
+def _order(finding: Finding) -> tuple[int, int, int, int, int, int]:
     incident = finding.incident
     precedence = kinds.of(incident.kind).precedence
-    return incident.execution, incident.iteration, precedence, not finding.certain, finding.position, incident.rank
+    # A rank that cannot tell where its value began is still nearer the origin than one that was sent it.
+    doubt = (not finding.certain) + (finding.rule == "result_of_a_collective")
+    return incident.execution, incident.iteration, precedence, doubt, finding.position, incident.rank
 
 
 def merge(findings: Iterable[Finding], stride: int) -> list[Case]:
@@ -106,8 +110,9 @@ def _effect(incident: Incident) -> kinds.Effect:
 
 def _case(group: list[Finding], stride: int) -> Case:
     members = [finding.incident for finding in group]
+    spoils = any(finding.harm & (HOLDS_WEIGHT | HOLDS_STATE | HOLDS_STATISTICS) for finding in group)
     if len(group) == 1:
-        return Case(_advised(members[0]), members, group[0].position)
+        return Case(_advised(members[0]), members, group[0].position, spoils)
     leader = _lead(group, stride)
     lead = leader.incident
     ranks = tuple(sorted({rank for member in members for rank in member.ranks or (member.rank,)}))
@@ -134,7 +139,7 @@ def _case(group: list[Finding], stride: int) -> Case:
         hits=sum(member.hits for member in members if member.kind == lead.kind),
         story=(*before, *lead.story, *_other_ranks(lead, group, ranks), *after),
     )
-    return Case(_advised(incident), members, leader.position)
+    return Case(_advised(incident), members, leader.position, spoils)
 
 
 def _advised(incident: Incident) -> Incident:

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from dumpwatch.findings import Episodes, Family, Finding, Origin
+from dumpwatch.incidents.checkpoints import Saved
 
 MAX_RUNS = 32
 
@@ -68,6 +69,8 @@ class RankMemory(Episodes, kw_only=True):
     period: int = 0
     """Steps from one update to the next, which gradient accumulation makes more than one; 0 if none was seen."""
     since_update: int = 0
+    saved: tuple[Saved, ...] = ()
+    """The job's checkpoints."""
 
     def note_checked(self, iteration: int) -> None:
         first, last, stride = self.checked[-1] if self.checked else (iteration, iteration, 1)

@@ -32,6 +32,8 @@ class IterationFolder(Struct, gc=False):
     stamp: int
     """A hash of the folder's stamp."""
     checked: bool
+    streamed: bool = False
+    """It holds many iterations, of which `iteration` is the first."""
     size: int = 0
     measured: bool = False
     gone: bool = False
@@ -99,7 +101,9 @@ class Census:
         if not place or place.iteration is None or not self._is_ours(place.rank):
             return None
         checked = bool(cursor.stamp) and not cursor.flaws
-        return IterationFolder(key, place.rank, place.iteration, cursor.executions, stamp, checked)
+        return IterationFolder(
+            key, place.rank, place.iteration, cursor.executions, stamp, checked, bool(cursor.streamed)
+        )
 
     def _is_ours(self, rank: int | None) -> bool:
         return self._ranks is None or rank is None or rank in self._ranks

@@ -73,9 +73,10 @@ def inspect(root: str, parts: Parts, cursor: Cursor, catalog: Catalog) -> int:
                 files |= {f"{below}/{name}": regular for name, regular in _listing(folder).items()}
         except NotADirectoryError as error:
             raise Obstacle(FOREIGN) from error
-    found = FolderReader(path, place, catalog).read_each(list(listing), True)
+    found = FolderReader(path, place, catalog).read_each(list(listing), True, cursor.bookmarks)
     records = combine([records for _, records in found])
-    if records.problems or len(records.rows) > count_records(cursor) or not _is_unchanged(path, cursor):
+    unexamined = len(records.rows) > count_records(cursor) - cursor.streamed
+    if records.problems or unexamined or not _is_unchanged(path, cursor):
         raise Obstacle(CHANGED)
     own = {name for source, records in found for name in source.own_files(path, set(files), records, catalog)}
     if not all(files.values()) or not files.keys() <= own:

@@ -47,6 +47,8 @@ class Retention:
         self._steps = activity.status.checked.iterations
         self._intervals: deque[float] = deque(maxlen=5)
         self._moments: dict[int, list[Moment]] = {}
+        self._spans: dict[int, int] = {}
+        """For the ranks whose folders hold many iterations: how many at least."""
         self._spared: dict[int, _Spared] = {}
         self._stretches: dict[int, tuple[Incident, list[tuple[int, int]]]] = {}
 
@@ -64,11 +66,18 @@ class Retention:
     def index(self, folders: Iterable[IterationFolder]) -> None:
         """Take note of what is on disk."""
         moments: dict[int, set[Moment]] = {}
+        streamed = set()
         for folder in folders:
+            streamed |= {folder.rank} if folder.streamed else set()
             moments.setdefault(folder.rank, set()).update((each, folder.iteration) for each in folder.executions)
         self._moments = {rank: sorted(own) for rank, own in moments.items()}
+        self._spans = {rank: _least_span(self._moments[rank]) for rank in streamed}
         self._stretches.clear()
         self._spared.clear()
+
+    def _in_folders(self, rank: int, iterations: int) -> int:
+        """How many folders surely hold so many iterations. Of those that hold many, the first may add only one."""
+        return -(-iterations // self._spans[rank]) + 1 if rank in self._spans else iterations
 
     def reason(self, folder: IterationFolder, prune: Prune) -> str | None:
         """Why an indexed folder must stay. One that holds two executions stays if either must."""
@@ -106,7 +115,8 @@ class Retention:
         return folders
 
     def _spare_moments(self, number: int, prune: Prune) -> list[str | None]:
-        activity, moments, around = self._activity, self._moments[number], prune.keep_around_incident
+        activity, moments = self._activity, self._moments[number]
+        around = self._in_folders(number, prune.keep_around_incident)
         reasons: list[str | None] = [None] * len(moments)
 
         def spare(reason: str, start: int, stop: int) -> None:
@@ -114,7 +124,7 @@ class Retention:
             reasons[span] = [reason] * len(reasons[span])
 
         self._spare_open_ends(number, around, spare)
-        spare(LATEST, len(moments) - prune.keep_last, len(moments))
+        spare(LATEST, len(moments) - self._in_folders(number, prune.keep_last), len(moments))
         for incident in activity.status.incidents:
             if not incident.is_alert:
                 continue
@@ -136,7 +146,7 @@ class Retention:
         """Spare what would lie around an incident that is yet to be found, on this rank or another."""
         activity, moments = self._activity, self._moments[own]
         execution, live = activity.ranks[own].latest.execution, self.is_live()
-        lead_up = around + look_back(activity.config.detectors)
+        lead_up = around + self._in_folders(own, look_back(activity.config.detectors))
         for number in {*activity.ranks, *activity.found_at, *activity.status.missing_ranks}:
             behind = activity.has_backlog(number)
             awaited = behind or self._now - activity.found_at.get(number, self._began) < PATIENCE_SECONDS
@@ -151,6 +161,10 @@ class Retention:
                 spare(LAGGING, reached - lead_up, len(moments) if awaited else reached + around + 1)
             elif live:
                 spare(RECENT, reached - lead_up, len(moments))
+
+
+def _least_span(moments: list[Moment]) -> int:
+    return min((later[1] - first[1] for first, later in pairwise(moments) if first[0] == later[0]), default=1)
 
 
 def _stretches(incident: Incident, ranks: Mapping[int, RankProgress]) -> list[tuple[int, int]]:

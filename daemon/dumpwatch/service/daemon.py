@@ -43,8 +43,11 @@ class Options(Struct, frozen=True):
     folders: Sequence[str]
     config_file: str | None
     state: Path
-    address: str
+    address: str | None
+    """None to serve no page."""
     web_config: str | None
+    warms_up: bool = True
+    """Whether to compile the kernels first. A run that has no tensor files needs none."""
 
 
 Companion = Callable[["Daemon"], Awaitable[None]]
@@ -63,10 +66,14 @@ def serve(options: Options, held: list[int], companion: Companion | None = None)
     )
     settings, exposure = _load(options)
     _refuse_files([run.path for run in settings.runs])
-    with contextlib.closing(Database(options.state)) as database, bind(options.address) as listening:
+    with contextlib.ExitStack() as stack:
+        database = stack.enter_context(contextlib.closing(Database(options.state)))
+        listening = stack.enter_context(bind(options.address)) if options.address is not None else None
 
         async def main() -> int:
             daemon = Daemon(options, settings, database)
+            if not listening:
+                return await daemon.serve(None, held, companion)
             app = create_app(daemon.overview, metrics.Collector(daemon.overview))
             return await daemon.serve(Listener(app, listening, exposure), held, companion)
 
@@ -121,8 +128,8 @@ class Daemon:
             action_errors=self._actions.errors,
         )
 
-    async def serve(self, listener: Listener, held: list[int], companion: Companion | None) -> int:
-        self.url = listener.url
+    async def serve(self, listener: Listener | None, held: list[int], companion: Companion | None) -> int:
+        self.url = listener.url if listener else ""
         crash = None
         with anyio.open_signal_receiver(*SIGNALS) as signals:
             # A burst overflows the receiver's socket and would lose a SIGTERM, so the receiver only wakes us.
@@ -134,9 +141,11 @@ class Daemon:
             try:
                 async with anyio.create_task_group() as self._tasks:
                     self._align()
-                    for task in (listener.serve, self.recorder.serve, self._follow_globs, self._keep_alive):
+                    for task in (self.recorder.serve, self._follow_globs, self._keep_alive):
                         self._tasks.start_soon(task)
-                    self._tasks.start_soon(self._reload_on_request, listener)
+                    if listener:
+                        self._tasks.start_soon(listener.serve)
+                        self._tasks.start_soon(self._reload_on_request, listener)
                     self._tasks.start_soon(self._start, companion)
                     while True:
                         while pending:
@@ -175,7 +184,8 @@ class Daemon:
 
     async def _start(self, companion: Companion | None) -> None:
         # Ready means that the first bad tensor will be judged at once, and not after compiling.
-        await anyio.to_thread.run_sync(measure.warm_up, abandon_on_cancel=True)
+        if self._options.warms_up:
+            await anyio.to_thread.run_sync(measure.warm_up, abandon_on_cancel=True)
         with anyio.move_on_after(1):
             while not all(watch.started for watch in self._watches.values()):  # noqa: ASYNC110
                 await anyio.sleep(0.01)

@@ -53,10 +53,13 @@ class FolderReader:
     def read(self, names: list[str], final: bool) -> Records:
         return combine([records for _, records in self.read_each(names, final)])
 
-    def read_each(self, names: list[str], final: bool) -> list[tuple[Source, Records]]:
-        """Each source's new records, and the whole of each stream."""
+    def read_each(
+        self, names: list[str], final: bool, bookmarks: dict[str, bytes] | None = None
+    ) -> list[tuple[Source, Records]]:
+        """Each source's new records, and the whole of each stream, or what follows its bookmark."""
         self._claim(names)
-        return [(self._sources[source], self._read(source, final)) for source in self._claimed]
+        marks = bookmarks or {}
+        return [(self._sources[source], self._read(source, final, marks.get(source, b""))) for source in self._claimed]
 
     def _of(self, source: str) -> Reader | Stream:
         return self._readers.get(source) or self._streams[source]
@@ -71,11 +74,11 @@ class FolderReader:
                 names = [name for name in names if name not in taken] if taken else []
         self.left = names
 
-    def _read(self, source: str, final: bool) -> Records:
+    def _read(self, source: str, final: bool, bookmark: bytes = b"") -> Records:
         self._catalog.expect(source)
         names = self._claimed[source]
         if source in self._streams:
-            return drain(self._streams[source], names)
+            return drain(self._streams[source], names, bookmark)
         if source not in self._failed:
             try:
                 records = self._readers[source].read(names, final)

@@ -1,13 +1,14 @@
 """The table of sources. This is the only module outside a source's own package that names one."""
 
 from dumpwatch.graph import Graphs
+from dumpwatch.sources.capture.source import Capture
 from dumpwatch.sources.mindspore.source import MindSpore
 from dumpwatch.sources.msprobe.source import Msprobe
 from dumpwatch.sources.plain.source import Plain
 from dumpwatch.sources.source import Source
 from dumpwatch.table import Catalog
 
-SOURCES: tuple[Source, ...] = (Msprobe(), MindSpore(), Plain())
+SOURCES: tuple[Source, ...] = (Capture(), Msprobe(), MindSpore(), Plain())
 """Where several could read a folder, the first chooses its files first. Where a run has several, the first leads."""
 
 

@@ -9,6 +9,7 @@ from dumpwatch.model import Observation
 from dumpwatch.sources import layouts
 from dumpwatch.sources.folder import FolderReader
 from dumpwatch.sources.paths import parts_of
+from dumpwatch.sources.source import Kept, Place
 from dumpwatch.table import Catalog
 
 
@@ -22,6 +23,9 @@ def tensor_files(root: str, folders: Sequence[bytes], wanted: Sequence[Observati
         path, place, catalog = os.path.join(root, *parts), layouts.locate(parts), Catalog()
         if not place:
             continue
+        if any(kept := [_kept(path, place, each) for each in wanted]):
+            found |= {number: each.elements for number, each in enumerate(kept) if each}
+            continue
         try:
             records = FolderReader(path, place, catalog).read(os.listdir(path), True)
         except OSError:
@@ -33,3 +37,13 @@ def tensor_files(root: str, folders: Sequence[bytes], wanted: Sequence[Observati
             if len(same) and not (place.timed and distances.min()):
                 found[number] = records.files[same[distances.argmin()]]
     return found
+
+
+def samples_file(root: str, folders: Sequence[bytes], seen: Observation) -> str:
+    """The file that says which samples of a tensor are bad, or "" if there is none."""
+    places = [(os.path.join(root, *parts), layouts.locate(parts)) for parts in map(parts_of, folders)]
+    return next((kept.samples for path, place in places if place and (kept := _kept(path, place, seen))), "")
+
+
+def _kept(folder: str, place: Place, seen: Observation) -> Kept | None:
+    return next(filter(None, (source.kept(folder, seen) for source in place.sources)), None)

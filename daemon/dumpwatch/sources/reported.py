@@ -38,7 +38,7 @@ def layout_id(catalog: Catalog, dtype: str, shape: tuple[int, ...]) -> int:
     return catalog.layouts.id(Layout(_dtype_name(dtype), shape))
 
 
-def _count(shape: tuple[int, ...]) -> float:
+def count_of(shape: tuple[int, ...]) -> float:
     count = math.prod(shape)
     return count if min(shape, default=0) >= 0 and count < 2**63 else math.nan
 
@@ -50,7 +50,7 @@ def interpret(rows: Rows, said_nan: Mapping[str, NDArray[np.bool_]], catalog: Ca
     """
     ids, which = np.unique(rows["layout"], return_inverse=True)
     layouts = [catalog.layouts[index] for index in ids.tolist()]
-    counts = np.array([_count(layout.shape) if layout != catalog.layouts[0] else np.nan for layout in layouts])[which]
+    counts = np.array([count_of(layout.shape) if layout != catalog.layouts[0] else np.nan for layout in layouts])[which]
     count = rows["count"] = np.where(np.isnan(rows["count"]), counts, rows["count"])
     whole = np.array([layout.dtype.startswith(("int", "uint", "bool")) for layout in layouts], bool)[which]
     safe = whole | (count == 0)

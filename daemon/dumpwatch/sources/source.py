@@ -9,7 +9,7 @@ from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.declared import DeclaredGraph
 from dumpwatch.graph.graphs import ByRank
 from dumpwatch.graph.model_graph import Capabilities
-from dumpwatch.model import Tensor
+from dumpwatch.model import Observation, Tensor
 from dumpwatch.sources.paths import Layout, Parts
 from dumpwatch.sources.records import Records, Stretch, combine
 from dumpwatch.table import Catalog
@@ -64,6 +64,14 @@ class Stream(Protocol):
 
     def read(self, names: list[str], bookmark: bytes, limit: int, final: bool) -> Stretch:
         """About `limit` rows from the bookmark on, which is empty at first. It never raises on account of a file."""
+
+
+class Kept(NamedTuple):
+    """The files that a producer wrote beside a row that has its statistics already. Either may be ""."""
+
+    elements: str = ""
+    samples: str = ""
+    """It says for each place along the tensor's first axis whether a bad element lies there."""
 
 
 class Operator(NamedTuple):
@@ -123,6 +131,10 @@ class Source(Protocol):
         reader = self.reader(folder, Place(), catalog)
         return reader.read([name], final=True) if reader else None
 
+    def kept(self, folder: str, seen: Observation) -> Kept | None:
+        """None for a source whose rows name their own files."""
+        return None
+
     def glance(self, folder: str, place: Place, names: list[str]) -> tuple[int, int] | None:
         """The first sequence and about how many records there are, where that is far cheaper than reading them."""
         return None
@@ -160,9 +172,9 @@ class Source(Protocol):
         return ran
 
 
-def drain(stream: Stream, names: list[str]) -> Records:
-    """All that a stream holds now, for those who look at one folder apart from the engine."""
-    stretches = [stream.read(names, b"", 1 << 16, final=True)]
+def drain(stream: Stream, names: list[str], bookmark: bytes = b"") -> Records:
+    """All that a stream holds after the bookmark, for those who look at one folder apart from the engine."""
+    stretches = [stream.read(names, bookmark, 1 << 16, final=True)]
     while stretches[-1].left:
         stretches.append(stream.read(names, stretches[-1].bookmark, 1 << 16, final=True))
     return combine([stretch.records for stretch in stretches])

@@ -11,7 +11,17 @@ from dumpwatch.incidents.non_finite.trace import KEPT
 from dumpwatch.incidents.rank_memory import SoundStep
 from dumpwatch.incidents.rules import decide
 from dumpwatch.model import Statistics
-from dumpwatch.roles import DERIVATIVE, HOLDS_BATCH, HOLDS_STATE, HOLDS_STATISTICS, HOLDS_WEIGHT, IS_PARAMETER, TRAINED
+from dumpwatch.roles import (
+    DERIVATIVE,
+    HOLDS_BATCH,
+    HOLDS_STATE,
+    HOLDS_STATISTICS,
+    HOLDS_WEIGHT,
+    IS_LOSS,
+    IS_PARAMETER,
+    TRAINED,
+    Fact,
+)
 from dumpwatch.stats.dtypes import LARGEST
 from dumpwatch.table import NAN, NON_FINITE
 
@@ -53,6 +63,8 @@ class Case:
     def stored_name(self, mark: int) -> str:
         """` (fc1.weight)`, where a row of the step gives the value a name."""
         trace, rows = self.trace, self.spoilt(mark)
+        if trace.shows.has_edges and (name := trace.graph.weight_name(trace.id_list[self.root.row])):
+            return f" ({name})"
         fed = set(trace.graph.feeders(trace.id_list[self.root.named]) or ())
         for row in [row for row in rows if trace.ids[row] in fed] or rows:
             if trace.marks[row] & IS_PARAMETER:
@@ -180,6 +192,24 @@ def it_was_never_computed(case: Case) -> Beginning | None:
     return None
 
 
+def its_step_was_not_traced(case: Case) -> Beginning | None:
+    """The step shows only its loss, its gradients and some modules' outputs, of which this is the first bad one."""
+    trace, row = case.trace, case.root.row
+    if case.root.source != "unknown" or not trace.shows.traces_some_steps or trace.has_input[trace.group[row]]:
+        return None
+    node, module = trace.tensor(row).node, trace.graph.enclosing(trace.id_list[row])
+    if case.marks & IS_LOSS:
+        where = "the loss"
+    elif trace.graph.is_taken(trace.id_list[row]):
+        where = f"the gradient of {node.removesuffix('.grad')}"
+    else:
+        where = f"{'the gradient of ' * bool(case.marks & DERIVATIVE)}the output of {module or node}"
+    notes = trace.present.intersection(trace.graph.facts(Fact.NOT_REPLAYED))
+    because = "".join(f", because {trace.calls.catalog.tensors[each].label}" for each in sorted(notes)[:1])
+    caveat = f"The step was not replayed{because}; so the operator is not known."
+    return Beginning(f"{capitalised(case.what)} first showed in {where}", advice=case.see_more, caveat=caveat)
+
+
 def it_was_saved_alone(case: Case) -> Beginning | None:
     """Nothing is known of what made it."""
     if not case.stored:
@@ -272,6 +302,7 @@ BEGINNING_RULES = (
     what_is_kept_held_it,
     another_rank_sent_it,
     it_was_never_computed,
+    its_step_was_not_traced,
     it_was_saved_alone,
     a_cast_may_have_made_it,
     an_unrecorded_part_of_a_call_made_it,

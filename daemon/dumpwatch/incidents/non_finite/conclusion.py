@@ -4,6 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dumpwatch.findings import FORGET_STEPS, Finding
+from dumpwatch.incidents import checkpoints
 from dumpwatch.incidents.non_finite import elements, scaler
 from dumpwatch.incidents.non_finite.harm import LASTING, RUIN, is_training
 from dumpwatch.incidents.non_finite.look import Look
@@ -42,6 +43,7 @@ def conclude(look: Look) -> None:
     memory.iteration = step.iteration
     if not step.missing:
         memory.note_checked(step.iteration)
+    memory.saved = checkpoints.with_those_of(step, graph, memory.saved, [e.incident.onset for e in memory.episodes])
 
 
 def _closed_if_over(look: Look, episode: Finding, marks: Marks) -> Finding:

@@ -11,7 +11,7 @@ from dumpwatch.findings import Elements
 from dumpwatch.graph.operators import KEEPS_STATISTICS, plain
 from dumpwatch.incidents.non_finite.trace import KEPT, Trace
 from dumpwatch.roles import BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IN_OPTIMIZER, IS_PARAMETER, UPDATE
-from dumpwatch.sources.lookup import tensor_files
+from dumpwatch.sources.lookup import samples_file, tensor_files
 from dumpwatch.stats import arrays
 from dumpwatch.stats.dtypes import decode
 from dumpwatch.tensorfiles import tensors
@@ -45,18 +45,30 @@ def axes(trace: Trace, row: int) -> tuple[str, ...]:
 def locate(root: str, elements: Elements) -> str | None:
     """None if the tensor is a single number, or its file is too large, gone or changed."""
     seen = elements.seen
-    if not 1 < (seen.statistics.count or 0) <= MAX_ELEMENTS:
+    if (count := seen.statistics.count or 0) <= 1:
         return None
     folders = [os.fsencode(folder.removeprefix(root).lstrip("/")) for folder in elements.folders]
     try:
-        path = tensor_files(root, folders, [seen]).get(0)
-        hit = _bad_positions(path, elements) if path else None
+        path = tensor_files(root, folders, [seen]).get(0) if count <= MAX_ELEMENTS else None
+        hit = _bad_positions(path, elements) if path else _bad_samples(samples_file(root, folders, seen), elements)
     except (OSError, UnreadableError):
         return None
     if hit is None:
         return None
-    parts = [_listed(noun, found) for noun, found in zip(elements.axes, hit, strict=True) if not found.all()]
+    parts = [_listed(noun, found) for noun, found in zip(elements.axes, hit, strict=False) if not found.all()]
+    if not parts and len(hit) < len(elements.axes):
+        return f"In all {len(hit[0]):,} {elements.axes[0]}s."
     return f"In {'; in '.join(parts)} (counting from 0)." if parts else "All over the tensor."
+
+
+def _bad_samples(path: str, elements: Elements) -> list[NDArray[np.bool_]] | None:
+    """For the first axis alone, where the producer has kept no more than that."""
+    if not path or (stored := tensors.locate(path)).shape != elements.seen.statistics.shape[:1]:
+        return None
+    with open_regular(path) as file:
+        arrays.check(stored, os.fstat(file.fileno()).st_size)
+        pieces = [decode(piece, stored.dtype).ravel() != 0 for piece in arrays.in_logical_order(file.fileno(), stored)]
+    return [np.concatenate(pieces)]
 
 
 def _bad_positions(path: str, elements: Elements) -> list[NDArray[np.bool_]] | None:

@@ -88,7 +88,7 @@ def explain(trace: Trace, root: Root, step: Step, memory: RankMemory, end: int |
         normalised=bool((trace.traits[root.rows] & KEEPS_STATISTICS).any()),
         first=memory.iteration is None or bool(beginning.iteration is not None and memory.sound and memory.sound.first),
         elements=Elements(seen[root.row], step.folders, axes(trace, root.row))
-        if trace.rows["size"][root.row]
+        if trace.rows["size"][root.row] or trace.shows.traces_some_steps
         else None,
     )
 

@@ -103,10 +103,16 @@ def goes_on(look: Look, marks: Marks, harm: list[int], hits: int) -> bool:
     for at in memory.find("harm", "loss"):
         episode = memory.episodes[at]
         same_loss = look.reached == episode.harm == IS_LOSS and not look.ignores.covers(episode.incident)
+        same_loss &= episode.certain or not _is_traced(look)
         if episode.is_open and (episode.harm & RUIN or (same_loss and episode.last_step == memory.steps - 1)):
             _Harm(look, marks, harm, hits).record(at, episode)
             return True
     return False
+
+
+def _is_traced(look: Look) -> bool:
+    """Whether the source traces only some steps, and this is one of them."""
+    return look.graph.shows.traces_some_steps and not look.graph.calls.output[look.step.rows["tensor"]].all()
 
 
 def beside_standing_harm(look: Look, trace: Trace, harm: list[int]) -> list[int]:
@@ -140,7 +146,10 @@ def judge(look: Look, trace: Trace, rows: list[int], hits: int) -> None:
     root = blame(trace, min(suspects(trace, set(ends)), key=lambda root: look.is_ignored(trace, root)))
     at, origin = _earlier(look, trace, root)
     if at is not None:
-        harm.record(at, memory.episodes[at])
+        earlier = memory.episodes[at]
+        if _is_traced(look) and not earlier.certain and earlier.family in ("loss", "harm") and root.source != "unknown":
+            earlier = earlier.explained_by(look.explain(trace, root, ends.get(root), harm.ending()))
+        harm.record(at, earlier)
     elif origin:
         harm.record(None, look.finding(origin, "unknown", scaler.hand_over(memory, origin), harm.witness))
     else:
@@ -155,6 +164,15 @@ def _earlier(look: Look, trace: Trace, root: Root) -> tuple[int | None, Origin |
     faults = memory.find("harm", "loss")
     if (at := memory.relapse([at for at in faults if episodes[at].incident.node == node])) is not None:
         return at, None
+    if trace.shows.traces_some_steps:
+        # A step without a trace cannot be told from a recent fault, whichever of the two came first.
+        alike = [
+            at
+            for at in faults
+            if episodes[at].harm == IS_LOSS and (root.source == "unknown" or not episodes[at].certain)
+        ]
+        if (at := memory.relapse(alike)) is not None and not look.reached & LASTING:
+            return at, None
     if trace.marks[root.row] & HOLDS_STATISTICS:
         return _what_went_through_the_norm(look)
     if memory.suspect and (root.source in ("weights", "kept") or (inherited and not look.graph.is_scaled())):

@@ -49,6 +49,8 @@ def overflow(
         episode = memory.begun(origin, "skipped", incident)
         series = OverflowSeries(episode=episode, first_scale=scale, scale=scale, weights=weights, told=told)
     elif whole:
+        if graph.shows.traces_some_steps and origin.certain and not series.episode.certain:
+            series = replace(series, episode=series.episode.explained_by(origin))
         fell = scale is not None and series.scale is not None and scale < series.scale
         series = replace(
             series,

@@ -133,6 +133,15 @@ class Trace:
         return np.flatnonzero((self.traits & PLACES != 0) & self.has_input & ~self.has_output)
 
     @cached_property
+    def present(self) -> set[int]:
+        return set(self.id_list)
+
+    def is_fed_unseen(self, row: int) -> bool:
+        """Whether its edges lead only to operators that this step has no rows of, since it was not traced."""
+        feeders = [each for each in self.graph.feeders(self.id_list[row]) or () if each >= 0]
+        return self.shows.traces_some_steps and bool(feeders) and self.present.isdisjoint(feeders)
+
+    @cached_property
     def weight_shapes(self) -> set[tuple[int, ...]]:
         layouts = np.unique(self.rows["layout"][self.marks & HOLDS_WEIGHT != 0])
         return {self.calls.catalog.layouts[layout].shape for layout in layouts.tolist()}

@@ -201,7 +201,7 @@ class _Tracer:
         if causes:
             self._inherit(row, causes, inputs)
             return
-        shown = bool(self._trace.has_input[start]) or (feeders is not None and UNDUMPED not in feeders)
+        shown = bool(self._trace.has_input[start]) or self._feeders_are_shown(start, feeders)
         # What happened inside a module, or before a call whose inputs are unknown, may be a loose value's doing.
         if (container or not (shown or inputs)) and (loose := self._links.loose_parent(row)) is not None:
             self._descend(row, loose)
@@ -211,6 +211,9 @@ class _Tracer:
         for other in inputs:  # what went in and is no cause can only be a mask
             self._root_of[other].mask |= self._flags[other] == NEG_INF
         self._blame_the_backward_call(root, start)
+
+    def _feeders_are_shown(self, start: int, feeders: list[int] | None) -> bool:
+        return feeders is not None and UNDUMPED not in feeders and not self._trace.is_fed_unseen(start)
 
     def _repeated_from_inside(self, row: int, inputs: list[int]) -> list[int]:
         """A module's record repeats the result of an operator inside it, so an equal earlier row is the same value."""

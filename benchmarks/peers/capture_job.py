@@ -1,0 +1,143 @@
+"""Run by PyTorch's Python: `capture_job.py MODEL SIZE WAY FOLDER` trains as it is told on its standard input.
+
+Each line asks for a number of steps, and is answered with their CPU seconds (of all threads), the peak and the present
+memory in kB, and how often the capture waited for the device. The line `nan` makes one bad step, and is answered with
+the time at which its backward pass ended and the seconds that its replay took.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+kind, size, way, folder = sys.argv[1:]
+torch.set_num_threads(1)
+torch.manual_seed(0)
+
+
+class Residual(nn.Module):
+    def __init__(self, before, after, stride):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU())
+        self.second = nn.Sequential(nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after))
+        shortcut = (nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)) if stride > 1 else ()
+        self.shortcut = nn.Sequential(*shortcut)
+
+    def forward(self, x):
+        return F.relu(self.second(self.first(x)) + self.shortcut(x))
+
+
+def transformer():
+    """GPT-2. With 25 layers it has 304 weights."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    layers, width, rows, length = {"large": (6, 256, 4, 128), "small": (6, 64, 2, 48), "deep": (25, 32, 1, 16)}[size]
+    config = GPT2Config(vocab_size=1000, n_positions=128, n_embd=width, n_layer=layers, n_head=4, use_cache=False)
+    model, data = GPT2LMHeadModel(config), torch.randint(1000, (64, rows, length))
+    return model, lambda at: model(data[at % 64], labels=data[at % 64]).loss
+
+
+def resnet():
+    """ResNet-20, for images of 32 by 32."""
+    rows = {"large": 80, "small": 4}[size]
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    blocks = [Residual(before, after, after // before) for before, after in itertools.pairwise(widths)]
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU(), *blocks, *ends)
+    x, y = torch.randn(8, rows, 3, 32, 32), torch.randint(10, (8, rows))
+    return model, lambda at: F.cross_entropy(model(x[at % 8]), y[at % 8])
+
+
+def mlp():
+    width, rows = {"large": (1024, 1536), "small": (512, 256), "tiny": (16, 8)}[size]
+    hidden = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU())]
+    model = nn.Sequential(*hidden, nn.Linear(width, 10))
+    x, y = torch.randn(4, rows, width), torch.randint(10, (4, rows))
+    return model, lambda at: F.cross_entropy(model(x[at % 4]), y[at % 4])
+
+
+class Device:
+    """Stands in for the events of an accelerator that is always behind, until something waits for it."""
+
+    recorded = finished = waits = 0
+
+    def record(self, stream=None):
+        Device.recorded += 1
+        self.number = Device.recorded
+
+    def query(self):
+        return self.number <= Device.finished
+
+    def synchronize(self):
+        Device.finished, Device.waits = self.number, Device.waits + 1
+
+
+def count_waits():
+    """Whatever else would wait for an accelerator counts too."""
+    torch.cpu.Event = Device
+
+    def counting(original):
+        def counted(*arguments):
+            Device.waits += "dumpwatch/capture" in sys._getframe(1).f_code.co_filename
+            return original(*arguments)
+
+        return counted
+
+    for name in ("item", "tolist", "cpu", "numpy", "nonzero", "__bool__", "__float__", "__int__"):
+        setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
+
+
+@contextlib.contextmanager
+def msprobe_step():
+    debugger.start(model=model)
+    yield
+    debugger.stop()
+    debugger.step()
+
+
+def step(at, factor=None):
+    with around():
+        optimizer.zero_grad()
+        loss = loss_of(at)
+        (loss if factor is None else loss * torch.log(loss * factor)).backward()
+        ended = time.time()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        before = time.time()
+        optimizer.step()
+    return ended, time.time() - before
+
+
+answers = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)
+around = {"anomaly": lambda: torch.autograd.set_detect_anomaly(True), "msprobe": msprobe_step}.get(
+    way, contextlib.nullcontext
+)
+if way == "waits":
+    count_waits()
+if way == "msprobe":
+    from msprobe.pytorch import PrecisionDebugger
+
+    settings = {"task": "statistics", "dump_path": folder, "level": "mix", "statistics": {"data_mode": ["all"]}}
+    Path(f"{folder}.json").write_text(json.dumps(settings))
+    debugger = PrecisionDebugger(config_path=f"{folder}.json")
+model, loss_of = globals()[kind]()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+done = 0
+for line in sys.stdin:
+    if line.strip() == "nan":
+        print(*step(done, -1), file=answers, flush=True)
+        continue
+    began, Device.waits = time.process_time(), 0
+    for done in range(done + 1, done + 1 + int(line)):  # noqa: B020
+        step(done)
+    seconds, status = time.process_time() - began, Path("/proc/self/status").read_text()
+    peak, now = (re.search(rf"{name}:\s*(\d+)", status)[1] for name in ("VmHWM", "VmRSS"))
+    print(seconds, peak, now, Device.waits, file=answers, flush=True)

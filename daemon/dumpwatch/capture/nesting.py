@@ -1,0 +1,78 @@
+"""Finds and replaces the tensors inside arguments and results, however they are packed."""
+
+from __future__ import annotations
+
+import copy
+import types
+from collections.abc import Callable
+from typing import Any
+
+MAX_DEPTH = 6
+MAX_ITEMS = 4096
+"""A longer sequence holds data, and is not searched."""
+
+_PLAIN = frozenset((int, float, bool, str, bytes, type(None), slice, type(...), complex, range))
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+class Nesting:
+    """Looks into lists, tuples, dictionaries and the attributes of objects, except those of the `closed` types."""
+
+    def __init__(self, leaves: tuple[type, ...], closed: tuple[type, ...]) -> None:
+        self._leaves, self._closed = leaves, closed + _CODE
+
+    def find(self, value: Any) -> list[Any]:
+        """In an order that depends only on how the value was built."""
+        found: list[Any] = []
+        self._find(value, found, 0)
+        return found
+
+    def _find(self, value: Any, found: list[Any], depth: int) -> None:
+        if isinstance(value, self._leaves):
+            found.append(value)
+        elif depth < MAX_DEPTH:
+            for each in self._parts(value):
+                if type(each) not in _PLAIN:
+                    self._find(each, found, depth + self._cost(value))
+
+    def replace(self, value: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
+        """A copy with `function(leaf)` for each leaf. Objects that hold no leaf are shared."""
+        if isinstance(value, self._leaves):
+            return function(value)
+        if depth >= MAX_DEPTH or not (old := self._parts(value)):
+            return value
+        depth += self._cost(value)
+        new = [each if type(each) in _PLAIN else self.replace(each, function, depth) for each in old]
+        kind = type(value)
+        if kind is list or kind is tuple:
+            return kind(new)
+        if kind is dict:
+            return dict(zip(value, new))
+        return _rebuilt(value, new) if self.find(value) else value
+
+    def _parts(self, value: Any) -> list[Any]:
+        if isinstance(value, (list, tuple)):
+            return list(value) if len(value) <= MAX_ITEMS else []
+        if isinstance(value, dict):
+            return list(dict.values(value)) if len(value) <= MAX_ITEMS else []
+        if isinstance(value, self._closed) or not type(value).__dictoffset__:
+            return []
+        return list(vars(value).values())
+
+    @staticmethod
+    def _cost(value: Any) -> int:
+        """Objects may refer to the whole program, so fewer levels of them are followed."""
+        return 1 if isinstance(value, (list, tuple, dict)) else 2
+
+
+def _rebuilt(value: Any, parts: list[Any]) -> Any:
+    if isinstance(value, tuple):
+        return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
+    if isinstance(value, (list, dict)):
+        twin = copy.copy(value)
+        for key, part in zip(list(value) if isinstance(value, dict) else range(len(value)), parts):
+            twin[key] = part
+        return twin
+    twin = object.__new__(type(value))
+    vars(twin).update(zip(vars(value), parts))
+    return twin

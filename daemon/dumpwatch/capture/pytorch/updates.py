@@ -1,0 +1,151 @@
+"""What an update did to the weights. Its numbers are fetched without waiting, and join their step when they arrive."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import facts, format
+from ..format import NORM
+from ..iterations import Iterations
+from ..records import Place, Series, Stack
+from ..trace import Site, Trace, Value
+from . import measure
+from .inquiry import value_of_norm
+from .measure import Tensor, Transfer
+from .passes import Norms, all_finite, rule_out_overflow
+from .weights import Group, Optimizer
+
+SAMPLED_ELEMENTS = 2048
+"""Of each weight, for the size of its update."""
+LEAP = 0.02
+"""The weights' norms are also written in a step that changes them by this share, taken together."""
+MAX_BLAMED = 4
+
+
+class Cause(NamedTuple):
+    """The call that made an update."""
+
+    name: str
+    stack: Stack
+    optimizer: Optimizer | None = None
+    is_past: bool = False
+    """It was not seen coming, so the weights as they were before it are gone."""
+
+
+def steps_taken(optimizer: Optimizer) -> Any:
+    """The optimizer's own count, as a number or a tensor. 0 if it has no state, and None if that has no count."""
+    state = next(iter(getattr(optimizer, "state", {}).values()), {"step": 0})
+    count = state.get("step") if isinstance(state, dict) else None
+    return count if isinstance(count, (int, float, torch.Tensor)) else None
+
+
+class Update:
+    """Made just before one group's weights change."""
+
+    def __init__(self, iterations: Iterations, group: Group, cause: Cause) -> None:
+        self._step, self.group, self._cause = iterations.step, group, cause
+        self._shows_weights, surveys = iterations.shows_weights, iterations.is_survey
+        samples = self._samples() if surveys and not cause.is_past else []
+        self._before = [None if each is None else each.clone() for each in samples]
+        self._numbers: dict[Series, Tensor] = {}
+        self.is_skipped = False
+        """Whether a loss scaler has found its gradients bad."""
+        self.gradients: array[float] | None = None
+        """Their norms, if they were finite and were applied."""
+        if cause.optimizer and group.number is not None:
+            for number, settings in enumerate(cause.optimizer.param_groups):
+                self._note(facts.rate(group.number, number), settings.get("lr"))
+            if surveys:
+                self._note(facts.of_optimizer("optimizer_steps", group.number), steps_taken(cause.optimizer))
+
+    def _note(self, series: Series, number: Any) -> None:
+        if isinstance(number, torch.Tensor):
+            if (values := measure.elements_of(number)) is not None and values.numel() == 1:
+                self._numbers[series] = values.reshape(()).clone()
+        elif hasattr(number, "__float__"):
+            self._step.facts[series] = float(number)
+
+    def _samples(self) -> list[Tensor | None]:
+        values = map(measure.elements_of if self.group.dtypes is None else torch.detach, self.group.tensors)
+        return [None if each is None else measure.sample_of(each, SAMPLED_ELEMENTS) for each in values]
+
+    def finish(self) -> None:
+        """Just after the weights have changed."""
+        self._norms, self._changes, self._shares = Norms("weights"), Norms("changes"), []
+        parts = {**self._norms.take(self.group, self.group.tensors), "numbers": [*self._numbers.values()]}
+        if self._before:
+            pairs = zip(self._before, self._samples())
+            changes = [None if a is None or b is None or a.shape != b.shape else a.sub_(b) for a, b in pairs]
+            self._shares, self._before = [0 if each is None else each.numel() for each in changes], []
+            parts.update(self._changes.take(self.group, changes))
+        self.transfer = Transfer(parts)
+        self._step.unfinished += 1
+
+    def record(self, spoilt: set[str]) -> bool:
+        """Add the numbers to the step, and tell whether a weight is newly bad. `spoilt` has those that were before.
+
+        This must come before the next update, so that the weights and the optimizer's state can still be looked at.
+        """
+        step, group = self._step, self.group
+        step.unfinished -= 1
+        step.facts.update(zip(self._numbers, self.transfer.read()["numbers"]))
+        norms, values, new = self._norms.of(group, self.transfer), group.values, []
+        if not all_finite(norms):
+            rule_out_overflow(norms, group.tensors)
+            new = [at for at, name in enumerate(group.names) if not math.isfinite(norms[at]) and name not in spoilt]
+        if spoilt or new:
+            spoilt.difference_update(group.names)
+            spoilt.update(name for name, norm in zip(group.names, norms) if not math.isfinite(norm))
+        if new and self.gradients and group.tensors:
+            values = self._blame(new[:MAX_BLAMED], self._cause, self.gradients)
+        earlier, group.norms = group.norms or norms, norms
+        if self._shows_weights or not math.dist(norms, earlier) <= LEAP * math.hypot(*earlier):
+            step.add(Place.WEIGHTS, values, NORM, norms)
+        if self._shares:
+            step.add(Place.FACTS, group.changes, NORM, self._sizes())
+        return bool(new)
+
+    def _sizes(self) -> array[float]:
+        """The norm of each weight's update, as its sample suggests."""
+        sizes = self._changes.of(self.group, self.transfer)
+        for at, (series, sampled) in enumerate(zip(self.group.changes, self._shares)):
+            known = sampled and 0 <= sizes[at] < math.inf
+            sizes[at] = sizes[at] * math.sqrt(math.prod(series.shape) / sampled) if known else format.NOT_MEASURED
+        return sizes
+
+    def _blame(self, spoilt: list[int], cause: Cause, gradients: array[float]) -> tuple[Series, ...]:
+        """Finite gradients went in and bad weights came out, so the update is recorded as a call."""
+        trace, group, values = Trace(), self.group, list(self.group.values)
+        for at in spoilt:
+            weight, name = group.tensors[at], group.names[at]
+            site = Site(cause.name, f"{name}/{cause.name}", name.rpartition(".")[0], cause.stack, ("update",))
+            gradient = value_of_norm(group.gradients[at], gradients[at])._replace(feeder=group.gradients[at].key)
+            inputs = [gradient] if gradients[at] >= 0 else []
+            state = getattr(cause.optimizer, "state", {}).get(weight, {})
+            kept = [
+                _measured(each)._replace(name=f"{name}.{key}", marks=("state",))
+                for key, each in state.items()
+                if isinstance(each, torch.Tensor) and each.dim()
+            ]
+            about = {"arguments": _settings(cause.optimizer, weight)}
+            trace.add_inputs(site, inputs, **about)
+            result = trace.add_result(site, 0, inputs, _measured(weight)._replace(name=name), role=None, **about)
+            for slot, value in enumerate(kept, 1):
+                trace.add_result(site, slot, inputs, value, role=None, **about)
+            values[at] = values[at].revised(feeders=[result.feeder])
+        self._step.add_rows(Place.UPDATE, trace.rows)
+        return tuple(values)
+
+
+def _measured(tensor: Tensor) -> Value:
+    return Value(measure.dtype_name(tensor), measure.shape_of(tensor), measure.statistics(tensor))
+
+
+def _settings(optimizer: Optimizer | None, weight: Tensor) -> dict[str, str] | None:
+    groups = getattr(optimizer, "param_groups", ())
+    settings: dict[str, Any] = next((group for group in groups if any(each is weight for each in group["params"])), {})
+    return {name: repr(value) for name, value in settings.items() if type(value) in (int, float, tuple)} or None

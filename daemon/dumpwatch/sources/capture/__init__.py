@@ -1,0 +1,1 @@
+"""The files that `dumpwatch capture` writes. docs/capture-format.md describes them."""
