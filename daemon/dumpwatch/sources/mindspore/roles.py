@@ -11,7 +11,6 @@ from dumpwatch.graph.model_graph import Landmarks, Meanings
 from dumpwatch.graph.operators import traits
 from dumpwatch.model import Tensor
 from dumpwatch.roles import (
-    APPLIED,
     BACKWARD,
     CONSTANT,
     DERIVATIVE,
@@ -35,26 +34,14 @@ from dumpwatch.roles import (
 )
 from dumpwatch.sources.mindspore import ir
 from dumpwatch.sources.mindspore.dataflow import Flow
-from dumpwatch.sources.mindspore.optimizers import RETURNS_WEIGHT, UPDATES, assigns
+from dumpwatch.sources.mindspore.kernels import MOMENT, Meaning, by_type, has_no_result, of_update
+from dumpwatch.sources.mindspore.optimizers import UPDATES, assigns
 from dumpwatch.sources.mindspore.program import Program
 from dumpwatch.table import Rows, pick
 
-# Names that MindSpore itself gives, in its stock training cells and optimizers.
-_BATCH = re.compile(r"inputs\d+|data|label")
-_SCALE = re.compile(r"scale_sense|loss_scale|scale_value")
-_MOMENT = re.compile(r"(moments?\d?|adam_[mv]|lamb_[mv]|vhat|mean_(square|grad)|exp_avg(_sq)?)[._].+")
-_STATISTICS = re.compile(r"(.*[._])?(moving_(mean|variance)|running_(mean|var))")
-_STATE = re.compile(
-    r"(accum(_update|_grads)?|stat)[._].+"
-    r"|learning_rate.*|momentum|global_step|beta\d_power|(current|last_overflow)_iterator_step"
-)
 _CASTS = re.compile(r"[Cc]ast|astype|\.(to|half)\(")
 _GUESSES = 3
 """Steps in which to try linking weights by value. At first, many are alike: all zeros or all ones."""
-
-
-Meaning = tuple[int, int]
-"""A role and marks."""
 
 
 class GraphMeanings(Meanings):
@@ -86,7 +73,7 @@ class GraphMeanings(Meanings):
             index = found[key] = found[key] if key in found else self.program.find(tensor)
             self._nodes.append(index)
             if index is None:
-                meanings.append(_by_type(tensor))
+                meanings.append(by_type(tensor))
             else:
                 self._ids[tensor.graph, index, tensor.io == "output", tensor.slot] = tensor_id
                 self._any.setdefault((tensor.graph, index), tensor_id)
@@ -107,7 +94,7 @@ class GraphMeanings(Meanings):
             return HOLDS_STATISTICS
         if node.stored and node.name in self.program.weights:
             return HOLDS_WEIGHT | (TRAINED if node.name in self.program.trained else 0)
-        if node.stored and (node.name in self.program.moments or _MOMENT.fullmatch(node.name)):
+        if node.stored and (node.name in self.program.moments or MOMENT.fullmatch(node.name)):
             return HOLDS_STATE
         if node.op_type == "Parameter" and (index == flow.scale or node.name in self.program.scales):
             return IS_SCALE
@@ -146,7 +133,7 @@ class GraphMeanings(Meanings):
         held = self._holds(flow, target) & ~HOLDS_BATCH if target >= 0 else 0
         marks = UPDATE if held & TRAINED and flow.backward[index] else 0
         if node.op_type in UPDATES:
-            role, more = _of_update(tensor, node.op_type)
+            role, more = of_update(tensor, node.op_type)
             return role, marks | (more if held & HOLDS_WEIGHT else more & (WRITTEN | LEFTOVER | HOLDS_STATE))
         if tensor.slot == 0 and target >= 0 and flow.nodes[target].stored:
             return Role.UNKNOWN, marks | (held | WRITTEN if tensor.io == "input" else 0)
@@ -216,7 +203,7 @@ class GraphMeanings(Meanings):
                 losses[tensor.graph] = int(ids[at])
         for graph, loss in losses.items():
             if (old := self._guessed_losses.get(graph, loss)) != loss:
-                self.roles[old], self.marks[old] = _by_type(self._tensors[old])
+                self.roles[old], self.marks[old] = by_type(self._tensors[old])
             self._guessed_losses[graph] = loss
             self.roles[loss], self.marks[loss] = Role.LOSS, IS_LOSS
 
@@ -359,69 +346,15 @@ def _first(*choices: int | None) -> int | None:
     return next((choice for choice in choices if choice is not None), None)
 
 
-def _has_no_result(tensor: Tensor) -> bool:
-    """Outputs that are uninitialised, or workspace that a normalisation or recurrence keeps for its backward pass."""
-    if tensor.op_type.startswith("BatchNorm") and "Grad" not in tensor.op_type:
-        return tensor.slot > 0
-    return bool(traits(tensor.op_type) & operators.ALLOCATES) or (tensor.op_type == "LSTM" and tensor.slot > 2)
-
-
 def _of_output(tensor: Tensor, flow: Flow, index: int) -> Meaning:
     if flow.loss == ir.Value(index, tensor.slot):
         return Role.LOSS, IS_LOSS
     if flow.batch[index]:
         return Role.BATCH, HOLDS_BATCH
-    if _has_no_result(tensor):
+    if has_no_result(tensor):
         return Role.UNKNOWN, LEFTOVER
     if not flow.nodes[index].real:
         return Role.UNKNOWN, 0
     if flow.derivative[index] or index in flow.gradients:
         return Role.GRADIENT, 0
     return (Role.ACTIVATION if flow.forward[index] and flow.from_batch[index] else Role.UNKNOWN), 0
-
-
-def _of_update(tensor: Tensor, op_type: str) -> Meaning:
-    """`op_type` is as the graph spells it, which a device may not."""
-    gradient, rate = UPDATES[op_type]
-    if tensor.io == "output":
-        return Role.UNKNOWN, (HOLDS_WEIGHT | TRAINED if op_type in RETURNS_WEIGHT else LEFTOVER)
-    if tensor.slot == gradient:
-        return Role.GRADIENT, APPLIED
-    if tensor.slot == rate:
-        return Role.UNKNOWN, 0
-    return Role.UNKNOWN, WRITTEN | (HOLDS_WEIGHT | TRAINED if tensor.slot == 0 else HOLDS_STATE)
-
-
-def _by_name(parameter: str) -> Meaning:
-    if _BATCH.fullmatch(parameter):
-        return Role.BATCH, IS_PARAMETER | HOLDS_BATCH
-    if _SCALE.fullmatch(parameter):
-        return Role.OPTIMIZER_STATE, IS_PARAMETER | IS_SCALE
-    if _STATISTICS.fullmatch(parameter):
-        return Role.RUNNING_STATISTICS, IS_PARAMETER | HOLDS_STATISTICS
-    if _MOMENT.fullmatch(parameter):
-        return Role.OPTIMIZER_STATE, IS_PARAMETER | HOLDS_STATE
-    if _STATE.fullmatch(parameter):
-        return Role.OPTIMIZER_STATE, IS_PARAMETER
-    return Role.WEIGHT, IS_PARAMETER | HOLDS_WEIGHT | TRAINED
-
-
-def _by_type(tensor: Tensor) -> Meaning:
-    """The meaning of a tensor that no graph file has."""
-    if tensor.op_type == "Parameter":
-        return _by_name(tensor.node)
-    if tensor.op_type in UPDATES:
-        role, marks = _of_update(tensor, tensor.op_type)
-        return role, marks | BACKWARD | UPDATE
-    output, known = tensor.io == "output", traits(tensor.op_type)
-    if tensor.node.startswith("Gradients") or known & operators.GRADIENT:
-        return (Role.GRADIENT if output else Role.UNKNOWN), BACKWARD | DERIVATIVE
-    if not output:
-        return Role.UNKNOWN, 0
-    if _has_no_result(tensor):
-        return Role.UNKNOWN, LEFTOVER
-    if known & operators.FETCHES:
-        return Role.BATCH, HOLDS_BATCH
-    # Only a name with its scope shows that an operator is not part of the backward pass or the optimizer.
-    scoped = tensor.node.startswith("Default") and "optimizer" not in tensor.node
-    return (Role.ACTIVATION if scoped or known & operators.ACTIVATES else Role.UNKNOWN), 0
