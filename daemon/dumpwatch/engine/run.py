@@ -211,12 +211,18 @@ class Engine:
                 self._advance_rank(rank, rank.number in quiet)
             self._review_launches()  # a launch takes over only once it has a whole step
         self._record(judge.incidents())
-        for rank in due:
-            rank.retire(judge, self.launches.ended)
         if due:
+            self._retire_launches()
             self._doubt = self.launches.doubt(self._incidents, judge.mended())
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
+
+    def _retire_launches(self) -> None:
+        """All ranks let go of a launch together, or its incidents would lose the share of those that did so first."""
+        if restarted := [rank for rank in self.ranks.values() if len(rank.stints) > 2]:
+            needed = set().union(*(rank.needed(self.launches.ended) for rank in self.ranks.values()))
+            for rank in restarted:
+                rank.retire(self._judge, needed)
 
     def _review_launches(self) -> None:
         self.launches.review()

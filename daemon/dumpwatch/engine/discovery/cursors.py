@@ -74,6 +74,7 @@ def _leave_out_later_files(old: NDArray[np.bool_], files: NDArray[np.intp], reco
 
 def _changed_at(file: str) -> int:
     try:
-        return os.stat(file).st_ctime_ns
+        status = os.stat(file)
     except OSError:
         return 0
+    return max(status.st_ctime_ns, status.st_mtime_ns)

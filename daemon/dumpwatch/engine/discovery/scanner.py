@@ -383,9 +383,8 @@ class Scanner:
             self.blocked = not missing
             self._todo.clear()
             for each in self.hot.values():
-                if each.queued or each.streams:
-                    self.backlog.discard(each)
-                    each.seen = ()
+                self.backlog.discard(each)
+                each.seen = ()
         elif missing and not link:
             self._forget(folder)
         elif folder.note(ITSELF, link or Problem("unreadable", f"cannot list it: {why}"), self._now):

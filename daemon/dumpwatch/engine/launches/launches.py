@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from dumpwatch import kinds
 from dumpwatch.engine.launches import numbering
-from dumpwatch.engine.launches.restarts import is_leap, is_pause
+from dumpwatch.engine.launches.restarts import is_break, is_pause
 from dumpwatch.engine.launches.stint import PAUSE, SECOND, Stint
 from dumpwatch.files import stamp_if_there
 from dumpwatch.model import Incident
@@ -65,8 +65,8 @@ class Launches:
         ended = {key for key, stint in self._stints.items() if self._is_taken_over(stint, later)}
         paused: set[Key] = set()
         for execution in latest.keys() - {execution for _, execution in ended} if len(self._ranks) > 1 else ():
-            leapt, waited = self._left_behind(execution)
-            ended |= leapt
+            dropped, waited = self._left_behind(execution)
+            ended |= dropped
             paused |= waited
         self.ended, self.paused = frozenset(ended), frozenset(paused)
 
@@ -76,13 +76,13 @@ class Launches:
         return any(follows(stint, other) for other in own or launches[stint.execution + 1 :])
 
     def _left_behind(self, execution: int) -> tuple[set[Key], set[Key]]:
-        """The ranks that did not come back when the others went on: with a leap in their numbers, and without.
+        """The ranks that did not come back when the others went on: after a break, and after a short pause.
 
         A job that resumes further on, with fewer ranks, shows in nothing else.
         """
         stints = [stint for (_, number), stint in self._stints.items() if number == execution]
         ahead, earliest = max(stints, key=lambda stint: stint.last), min(stint.last for stint in stints)
-        leapt: set[Key] = set()
+        dropped: set[Key] = set()
         waited: set[Key] = set()
         heads = ahead.heads
         for at in range(len(heads) - STEPS_TO_LEAVE_BEHIND, 0, -1):
@@ -92,8 +92,8 @@ class Launches:
             if is_pause(before, heads[at]):
                 silent = (stint for stint in stints if stint.last + PAUSE <= heads[at].written)
                 gone = {(each.rank, execution) for each in silent if each.heads[-1].iteration >= before[0].iteration}
-                (leapt if is_leap(before, heads[at]) else waited).update(gone)
-        return leapt, waited
+                (dropped if is_break(before, heads[at]) else waited).update(gone)
+        return dropped, waited
 
     def stint_of(self, incident: Incident) -> Stint | None:
         return self._stints.get((incident.rank, incident.execution))

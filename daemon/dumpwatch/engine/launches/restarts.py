@@ -3,6 +3,7 @@
 An iteration number is no identity. MindSpore 2.10 reuses numbers around evaluation, and so does a restarted job.
 """
 
+import heapq
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
@@ -14,6 +15,8 @@ LOOK_BACK = 64
 """Steps within which to look for another job that writes at the same time."""
 LONG_PAUSE = 60 * SECOND
 """No copy stands still for this long between two steps."""
+BREAK, BREAK_FACTOR = 10 * SECOND, 3
+"""A pause of this length, and of this many usual steps, is long enough for a scheduler to start a job again."""
 RESTART_FACTOR = 1.5
 """A restart takes at least this many times the usual time between two steps."""
 
@@ -46,7 +49,8 @@ def _goes_back(head: StepHeader, before: Sequence[StepHeader]) -> bool:
     if last.order == "loose" or head.graph != graph or head.iteration > last.reached:
         return False
     if head.iteration == last.reached:
-        return head.iteration == first and head.start - last.end >= PAUSE
+        resumed = len(before) > 1 and all(step.graph == graph for step in before) and is_break(before, head)
+        return resumed or (head.iteration == first and head.start - last.end >= PAUSE)
     # Straight after evaluation, MindSpore 2.10 gives a training step the evaluation's number.
     return head.iteration <= first or all(step.graph == graph for step in before)
 
@@ -73,6 +77,13 @@ def continues_numbered(head: StepHeader, latest: StepHeader) -> bool:
     return head.iteration > latest.iteration and head.written >= latest.written
 
 
+def interrupts(head: StepHeader, heads: Sequence[StepHeader]) -> bool:
+    """Whether its time falls amid another start's count. Then the clock was set back; it was not just found late."""
+    before = heapq.nlargest(2, (each for each in heads if each.written <= head.written), key=last_write)[::-1]
+    after = min((each for each in heads if each.written > head.written), key=last_write, default=None)
+    return bool(after and head.iteration <= before[-1].iteration < after.iteration and not is_pause(before, after))
+
+
 def split_numbered(heads: Sequence[StepHeader], thinned: bool) -> list[list[StepHeader]]:
     """The stints, each in order of number. In order of time, a number that goes back may begin one.
 
@@ -85,13 +96,23 @@ def split_numbered(heads: Sequence[StepHeader], thinned: bool) -> list[list[Step
     believed = _believable(steps, returns) | {at for at, head in enumerate(steps) if thinned and head.restart}
     stints: list[list[StepHeader]] = []
     for at, head in enumerate(steps):
-        if not stints or at in believed or head.replaces >= stints[-1][0].written:
+        if not stints or at in believed:
             stints.append([])
+        elif head.replaces >= stints[-1][0].written:
+            stints.append(_take_lead_up(stints[-1], head))
         stints[-1].append(head)
     for stint in stints:
         stint.sort(key=lambda head: head.iteration)
     stints[0][:0] = stray
     return stints
+
+
+def _take_lead_up(stint: list[StepHeader], proof: StepHeader) -> list[StepHeader]:
+    """Move out the steps that count up to the one which proves a restart, and are younger than what it replaced."""
+    taken = [proof]
+    while stint[-1].written > proof.replaces and stint[-1].iteration < taken[-1].iteration:
+        taken.append(stint.pop())
+    return taken[:0:-1]
 
 
 def _believable(steps: Sequence[StepHeader], returns: list[int]) -> set[int]:
@@ -106,7 +127,7 @@ def _believable(steps: Sequence[StepHeader], returns: list[int]) -> set[int]:
     least = PAUSE if not skips and 2 * len(returns) < len(steps) else max(PAUSE, RESTART_FACTOR * usual)
     if any(gaps[at] < least for at in unproven):  # some of them are a copy's, so the others may be too
         least = max(least, LONG_PAUSE)
-    return {at for at in unproven if gaps[at] >= least}
+    return {at for at in returns if gaps[at] >= (PAUSE if steps[at].replaces else least)}
 
 
 # Any lane
@@ -122,3 +143,10 @@ def is_leap(before: Sequence[StepHeader], head: StepHeader) -> bool:
     """Whether a step follows a pause, with a number further ahead than is its lane's habit."""
     stride = before[-1].iteration - before[-2].iteration if len(before) > 1 else 1
     return head.iteration - before[-1].iteration > max(stride, 1) and is_pause(before, head)
+
+
+def is_break(before: Sequence[StepHeader], head: StepHeader) -> bool:
+    """Whether a step follows a leap, or a pause that is long by any measure."""
+    usual = before[-1].written - before[0].written
+    is_long = head.written - last_write(before[-1]) >= max(BREAK, BREAK_FACTOR * usual)
+    return is_leap(before, head) or (is_long and is_pause(before, head))

@@ -237,14 +237,17 @@ class Rank:
         self._touched.clear()
         self._save()
 
-    def retire(self, judge: Judge, ended: Container[tuple[int, int]]) -> None:
-        """Let the judge forget the stints that are over, once their incidents have been published.
+    def needed(self, ended: Container[tuple[int, int]]) -> set[int]:
+        """The executions that the judge must hold. Of the last two, one may have paused, and the other inherits."""
+        older = (self._reviews[stint.id] for stint in self.stints[:-2])
+        busy = (each.stint for each in older if not each.is_settled or (self.number, each.stint.execution) not in ended)
+        return {stint.execution for stint in (*busy, *self.stints[-2:])}
 
-        The last two stay: one may only have paused, and the other inherits from it.
-        """
+    def retire(self, judge: Judge, needed: Container[int]) -> None:
+        """Let the judge forget the other executions, once their incidents have been published."""
         for stint in self.stints[:-2]:
             review = self._reviews[stint.id]
-            if review.redo is None and review.is_settled and (self.number, stint.execution) in ended:
+            if review.redo is None and stint.execution not in needed:
                 judge.forget(self.number, stint.execution)
                 review.retire()
 

@@ -218,7 +218,8 @@ class Timeline:
     def _notice_overwriting(self, head: StepHeader, same: StepHeader | None, latest: StepHeader) -> None:
         if same:
             head.replaces = same.written
-            if head.written <= latest.written and latest.found < head.found:  # it was seen to come later all the same
+            seen_later = head.written <= latest.written and latest.found < head.found
+            if seen_later and (head.written <= same.written or restarts.interrupts(head, self.heads)):
                 self.shift += latest.written + 1 - head.written
                 head.written = latest.written + 1
 

@@ -1,0 +1,78 @@
+"""One step of one rank in each source's format, at a given time. In a bad step the values are NaN."""
+
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support import streamed
+from tests.support.dump_files import DEFAULT_HEADER, TIME, call, dump_json, probed, statistic_line
+from tests.support.kit import Dump, npy
+
+
+class Written(NamedTuple):
+    launch: int
+    seed: int
+    rank: int
+    iteration: int
+    bad: bool
+    time: int
+    """In microseconds since 1970."""
+
+    @property
+    def value(self):
+        return math.nan if self.bad else self.sound
+
+    @property
+    def sound(self):
+        return 1.5 + self.iteration / 64 + self.seed / 1024
+
+
+def _put(path: Path, content: bytes, time: int, mode="wb"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open(mode) as file:
+        file.write(content)
+    os.utime(path, ns=(time * 1000, time * 1000))
+    return path.parent
+
+
+def mindspore_tensors(root, step):
+    dump = Dump(root)
+    dump.time = step.time
+    return dump.step(step.iteration, step.bad, rank=step.rank)[0].parent
+
+
+def mindspore_statistics(root, step):
+    file = root / f"rank_{step.rank}/Net/0/{step.iteration}/statistic.csv"
+    numbers = ",".join([str(step.value)] * 3)
+    lines = [statistic_line(node, step.time - TIME + at, numbers) for at, node in enumerate(("Exp-op1", "Add-op2"))]
+    return _put(file, ("" if file.exists() else DEFAULT_HEADER).encode() + "".join(lines).encode(), step.time, "ab")
+
+
+def _msprobe(folder, step):
+    result = probed(*[step.value] * 4)
+    calls = {"Tensor.mul.0.forward": call(probed(step.sound)), "Torch.exp.0.forward": call(result)}
+    return _put(folder / "dump.json", dump_json(calls).encode(), step.time)
+
+
+def msprobe_ranks(root, step):
+    return _msprobe(root / f"step{step.iteration}/rank{step.rank}", step)
+
+
+def msprobe_processes(root, step):
+    """A job with no process group has one rank. Every other launch is one that has a group."""
+    name = f"proc{9000 - step.launch}" if step.launch % 3 else "rank0"
+    return _msprobe(root / f"step{step.iteration}/{name}", step)
+
+
+def plain(root, step):
+    for at, (name, value) in enumerate({"hidden": 0.5, "logits": step.value}.items()):
+        folder = _put(root / f"step{step.iteration}/rank{step.rank}/{name}.npy", npy([value, 1.0]), step.time + at)
+    return folder
+
+
+def tape(root, step):
+    return streamed.append(root, step.rank, step.launch, step.iteration, step.time, step.value)
+
+
+WRITERS = (mindspore_tensors, mindspore_statistics, msprobe_ranks, msprobe_processes, plain, tape)
