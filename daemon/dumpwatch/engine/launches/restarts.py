@@ -56,15 +56,23 @@ def _goes_back(head: StepHeader, before: Sequence[StepHeader]) -> bool:
 
 
 def _concurrent_job(heads: Sequence[StepHeader], index: int) -> StepHeader | None:
-    """The last step of another stint, if this one takes up its count and not its neighbour's, and does so in time."""
+    """The last step of another stint, if this one takes up its count.
+
+    Two stints that have been seen to interleave take turns. Until then, the step must not fit its neighbour's count,
+    and must come in time for the other's.
+    """
     head, neighbour = heads[index], heads[index - 1]
-    if head.iteration == neighbour.reached + 1 or head.graph != neighbour.opening[0]:
+    runs_on = head.iteration == neighbour.reached + 1 and heads[max(index - 2, 0)].stint == neighbour.stint
+    if runs_on or head.graph != neighbour.opening[0]:
         return None
     recent = heads[max(index - LOOK_BACK, 0) : index]
     for other in {step.stint: step for step in recent if step.stint != neighbour.stint}.values():
         if head.iteration == other.reached + 1 and head.graph == other.opening[0]:
+            if any(step.stint == neighbour.stint and step.start < other.start for step in recent):
+                return other
             gaps = [b.start - a.start for a, b in pairwise(step for step in recent if step.stint == other.stint)]
-            if head.start - other.end < max(PAUSE, 2 * median(gaps or [0])):
+            in_time = head.start - other.end < (max(PAUSE, 2 * median(gaps)) if gaps else LONG_PAUSE)
+            if in_time and head.iteration != neighbour.reached + 1:
                 return other
     return None
 

@@ -213,7 +213,7 @@ class Timeline:
         later = segment.written + self.shift - head.written
         catalog, first = self._store.catalog, int(segment.rows["tensor"][0])
         again = known.named(catalog.source_of(first)).is_overwritten(catalog.tensors[first])
-        return again and later >= (PAUSE if head is self.latest else 1) and self._overlaps(head, segment)
+        return again and (later >= PAUSE if head is self.latest else later != 0) and self._overlaps(head, segment)
 
     def _notice_overwriting(self, head: StepHeader, same: StepHeader | None, latest: StepHeader) -> None:
         if same:
