@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import types
 from collections.abc import Callable
@@ -48,7 +49,10 @@ class Nesting:
             return kind(new)
         if kind is dict:
             return dict(zip(value, new))
-        return _rebuilt(value, new) if self.find(value) else value
+        # An object that cannot be copied is taken as it is, with its leaves inside.
+        with contextlib.suppress(Exception):
+            return _rebuilt(value, new) if self.find(value) else value
+        return value
 
     def _parts(self, value: Any) -> list[Any]:
         if isinstance(value, (list, tuple)):
@@ -73,6 +77,6 @@ def _rebuilt(value: Any, parts: list[Any]) -> Any:
         for key, part in zip(list(value) if isinstance(value, dict) else range(len(value)), parts):
             twin[key] = part
         return twin
-    twin = object.__new__(type(value))
+    twin = types.SimpleNamespace() if type(value) is types.SimpleNamespace else object.__new__(type(value))
     vars(twin).update(zip(vars(value), parts))
     return twin

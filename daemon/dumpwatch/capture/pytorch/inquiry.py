@@ -230,16 +230,16 @@ class Inquiry:
         series, values = each.outputs, each.transfer.read()["outputs"]
         if not whole and not self._iterations.is_survey:
             return
-        if not whole and not all_finite(values):
-            count = len(series)
-            sound = [at for at in range(count) if math.isfinite(values[at] + values[count + at])]
+        count = len(series)
+        sound = [at for at in range(count) if math.isfinite(values[at] + values[count + at])]
+        if not whole and len(sound) < count and self.is_sound(each):
             odd = {series[at].key for at in set(range(count)).difference(sound)}
-            if self.is_sound(each) and not each.is_traced and not odd <= self._odd_outputs:
-                self._wants_trace_next = True
-            self._odd_outputs |= odd if self.is_sound(each) else set()
-            series = tuple(series[at] for at in sound)
-            values = array("f", [values[at + side] for side in (0, count) for at in sound])
-        step.add(Place.OUTPUTS, series, EXTREMES, values)
+            self._wants_trace_next |= not each.is_traced and not odd <= self._odd_outputs
+            self._odd_outputs |= odd
+        for place, role in ((Place.OUTPUTS, "activation"), (Place.GRADIENTS, "gradient")):
+            own = [at for at in (range(count) if whole else sound) if series[at].about["role"] == role]
+            extremes = array("f", [values[at + side] for side in (0, count) for at in own])
+            step.add(place, tuple(series[at] for at in own), EXTREMES, extremes)
 
 
 def value_of_norm(series: Series, norm: float) -> Value:

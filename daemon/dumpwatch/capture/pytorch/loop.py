@@ -240,6 +240,8 @@ class Loop:
 
     def update(self, optimizer: Optimizer, has_closure: bool, has_stepped: Callable[[], bool]) -> Steps:
         """Around `optimizer.step`, or a loss scaler's. It yields the hook for the step's closure."""
+        if self.is_differentiating:
+            raise Unsupported("the job updates its weights inside the backward pass")
         self.weights.add_optimizer(optimizer)
         if id(optimizer) in self._rounds.stepped:
             self._end_iteration(self._phase.mark)
