@@ -2,7 +2,7 @@
 
 Each line asks for a number of steps, and is answered with their CPU seconds (of all threads), the peak and the present
 memory in kB, and how often the capture waited for the device. The line `nan` makes one bad step, and is answered with
-the time at which its backward pass ended and the seconds that its replay took.
+the time at which its backward pass ended and the seconds that the rest of the step took, with the replay.
 """
 
 import contextlib
@@ -86,7 +86,8 @@ def count_waits():
 
     def counting(original):
         def counted(*arguments):
-            Device.waits += "dumpwatch/capture" in sys._getframe(1).f_code.co_filename
+            caller = sys._getframe(1).f_code.co_filename
+            Device.waits += "dumpwatch/capture" in caller and not caller.endswith("gate.py")  # it passes the job's on
             return original(*arguments)
 
         return counted
@@ -108,11 +109,16 @@ def step(at, factor=None):
         optimizer.zero_grad()
         loss = loss_of(at)
         (loss if factor is None else loss * torch.log(loss * factor)).backward()
-        ended = time.time()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        before = time.time()
         optimizer.step()
-    return ended, time.time() - before
+
+
+def bad_step(at):
+    """The replay runs before `backward` returns, so the first weight's gradient marks the end of the job's own pass."""
+    ended = []
+    next(model.parameters()).register_post_accumulate_grad_hook(lambda _: ended.append(time.time()))
+    step(at, -1)
+    return ended[0], time.time() - ended[0]
 
 
 answers = os.fdopen(os.dup(1), "w")
@@ -133,7 +139,7 @@ optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 done = 0
 for line in sys.stdin:
     if line.strip() == "nan":
-        print(*step(done, -1), file=answers, flush=True)
+        print(*bad_step(done), file=answers, flush=True)
         continue
     began, Device.waits = time.process_time(), 0
     for done in range(done + 1, done + 1 + int(line)):  # noqa: B020
