@@ -196,7 +196,8 @@ class Timeline:
             in_order = index == len(heads)
         else:
             self._notice_overwriting(head, same, latest)
-            self._notice_deletion(head, heads[max(index - 2, 0) : index] if index == len(heads) else [], arrival)
+            if iteration > latest.iteration + 1:
+                self._notice_deletion(head, self._last_two(latest), arrival)
             in_order = restarts.continues_numbered(head, latest) and head.replaces < self._stint_began(latest)
             head.stint = latest.stint
         heads.insert(index, head)
@@ -222,6 +223,11 @@ class Timeline:
             if seen_later and (head.written <= same.written or restarts.interrupts(head, self.heads)):
                 self.shift += latest.written + 1 - head.written
                 head.written = latest.written + 1
+
+    def _last_two(self, latest: StepHeader) -> list[StepHeader]:
+        """Of its stint. Steps that are left from earlier ones may lie between them, by number."""
+        index = bisect.bisect_left(self.heads, _number_of(latest), key=_number_of)
+        return [*[each for each in self.heads[max(index - 8, 0) : index] if each.stint == latest.stint][-1:], latest]
 
     def _stint_began(self, head: StepHeader) -> int:
         if head.stint not in self._began:
