@@ -5,7 +5,10 @@ import shutil
 import numpy as np
 import pytest
 
+from dumpwatch import config
+from dumpwatch.engine import run
 from dumpwatch.engine.discovery import backlog, scanner
+from dumpwatch.runs import finished
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
 
@@ -303,3 +306,16 @@ def test_a_jump_of_the_daemons_own_clock_changes_neither_waiting_nor_counting(li
     assert ("step_3",) not in live.engine.scanner.hot
     save(3, "late.npy", npy([1]))
     assert live.settle().checked.tensors == 13
+
+
+def test_a_report_is_the_same_however_the_work_was_cut_into_batches(dump, monkeypatch):
+    for rank in range(2):
+        dump.train(12, bad_from=6, rank=rank)
+    settings = config.parse({"watchpoint": [{"name": "big", "condition": "too_large", "max_gt": 0.5}]}, dump.root)
+    listed = []
+    for size in (1, 2, 5, 1000):
+        monkeypatch.setattr(run, "MIN_BATCH", size)
+        monkeypatch.setattr(run, "MAX_BATCH", size)
+        with finished.check(str(dump.root), settings) as report:
+            listed.append(report.hits)
+    assert listed[0] and all(hits == listed[0] for hits in listed)

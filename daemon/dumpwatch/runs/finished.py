@@ -1,6 +1,7 @@
 """Drives the engine through a finished dump."""
 
 import contextlib
+import heapq
 import os
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
@@ -87,7 +88,16 @@ def check(
         view = RunView(
             status=status, root=engine.run.path, reader=RunReader(engine.run.path, engine.store, engine.graphs)
         )
-        yield Report(view, engine.store.hits(), note and printable(note))
+        yield Report(view, _interleaved(engine.store.hits()), note and printable(note))
+
+
+def _interleaved(hits: list[Hit]) -> list[Hit]:
+    """How watchpoints and ranks took turns depends on the size of the batches, and so on the machine's speed."""
+    series: dict[tuple[str, int], list[Hit]] = {}
+    for hit in hits:
+        series.setdefault((hit.watchpoint, hit.rank), []).append(hit)
+    merged = heapq.merge(*series.values(), key=lambda hit: (hit.iteration, hit.rank, hit.sequence, hit.watchpoint))
+    return [replace(hit, id=number) for number, hit in enumerate(merged, 1)]
 
 
 def _is_empty(status: RunStatus, apart_from: str) -> bool:
