@@ -14,6 +14,7 @@ SPEED = (
     "daemon",
     "dbg_services",
     "formats",
+    "logs",
     "detectors",
     "pipeline",
     "snapshots",

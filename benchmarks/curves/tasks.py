@@ -2,6 +2,7 @@
 
 import copy
 import math
+from itertools import pairwise
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -163,7 +164,7 @@ class Vit(Digits):
 
 
 def perceptron(*widths, activation=nn.ReLU):
-    layers = [each for a, b in zip(widths, widths[1:], strict=False) for each in (nn.Linear(a, b), activation())]
+    layers = [each for a, b in pairwise(widths) for each in (nn.Linear(a, b), activation())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -238,7 +239,7 @@ class Poles:
         self.state = torch.rand(count, 4) * 0.1 - 0.05
 
     def push(self, right):
-        place, speed, angle, turn = self.state.T
+        _, speed, angle, turn = self.state.T
         force = (20.0 * right - 10 + 0.05 * turn**2 * angle.sin()) / 1.1
         swing = (9.8 * angle.sin() - angle.cos() * force) / (2 / 3 - 0.045 * angle.cos() ** 2)
         state = self.state + 0.02 * torch.stack([speed, force - 0.045 * swing * angle.cos(), turn, swing], 1)
@@ -342,5 +343,21 @@ class Grpo(Task):
 
 TASKS = {
     task.__name__.lower(): task
-    for task in (Gpt, Postnorm, Lstm, Dpo, Cnn, Resnet, Vit, Vae, Gan, Autoencoder, Diffusion, Reinforce, Ppo, Dqn, Grpo)
+    for task in (
+        Gpt,
+        Postnorm,
+        Lstm,
+        Dpo,
+        Cnn,
+        Resnet,
+        Vit,
+        Vae,
+        Gan,
+        Autoencoder,
+        Diffusion,
+        Reinforce,
+        Ppo,
+        Dqn,
+        Grpo,
+    )
 }

@@ -1,6 +1,6 @@
 """Trains the runs of `plan.py` that a folder lacks, and writes each one's curves there as a CSV file.
 
-    python -m benchmarks.curves.train FOLDER      # needs torch, scikit-learn and pillow
+python -m benchmarks.curves.train FOLDER      # needs torch, scikit-learn and pillow
 """
 
 import copy

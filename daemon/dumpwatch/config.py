@@ -15,6 +15,7 @@ from dumpwatch.files import text
 from dumpwatch.incidents import detectors
 from dumpwatch.pipeline import Settings as PipelineSettings
 from dumpwatch.settings import Numbers, Section, convert, numbers, size_bytes
+from dumpwatch.tags import Tags
 
 MAX_FILE_BYTES = 4 << 20
 
@@ -100,6 +101,7 @@ class _File(Section, frozen=True, kw_only=True):
     watchpoint: tuple[dict[str, Any], ...] = ()
     ignore: tuple[incidents.Ignore, ...] = ()
     detectors: dict[str, Any] = field(default_factory=dict)
+    tags: Tags = field(default_factory=Tags)
     pipeline: PipelineSettings = field(default_factory=PipelineSettings)
     history: History = History()
     rdr: Rdr = Rdr()
@@ -113,6 +115,7 @@ class Config(Struct, frozen=True, kw_only=True):
     watchpoints: tuple[watchpoints.Watchpoint, ...]
     ignores: tuple[incidents.Ignore, ...]
     detectors: incidents.Settings
+    tags: Tags
     pipeline: PipelineSettings
     history: History
     rdr: Rdr
@@ -157,6 +160,7 @@ def parse(raw: dict[str, Any], base: Path, folders: Sequence[str] = ()) -> Confi
         watchpoints=watchpoints.parse(list(file.watchpoint)),
         ignores=file.ignore,
         detectors=detectors.parse(file.detectors),
+        tags=file.tags,
         pipeline=file.pipeline,
         history=file.history,
         rdr=replace(file.rdr, path=_absolute(base, file.rdr.path)) if file.rdr.path else file.rdr,

@@ -24,6 +24,8 @@ class Problem(Struct, frozen=True):
     reason: str
     patience: float | None = None
     """For what shows only once a folder has settled: how many more seconds it may last while all is well."""
+    stands_alone: bool = False
+    """The folder need not settle, as its other files say nothing of this. With no patience, nor need the file."""
 
 
 class Stamp(NamedTuple):

@@ -88,6 +88,8 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """False if the fault may have come from somewhere that this rank's dump does not show."""
     mild: bool = False
     """Whether it gives way to lasting damage that follows at once."""
+    title: str = ""
+    """What to call it where it led to another fault, if its kind's title is too vague."""
     origin: Origin | None = None
     witness: int = -1
     """The tensor whose return to normal shows recovery; -1 for any step that is clean."""

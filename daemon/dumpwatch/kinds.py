@@ -6,6 +6,7 @@ Effect = Literal[
     "overflow",  # a value is not finite, or would not be but for the device
     "jolt",  # something leaps, which may pass or may lead to worse
     "damage",  # a part of the model stops learning, and stays so
+    "decline",  # the curves show that learning goes wrong, with no leap and no place
     "symptom",  # often follows from a jolt or from damage, and causes nothing itself
     "apart",  # is a fault of its own, unless a NaN has ruined the run anyway
     "alarm",  # the user asked to hear of it, so it never joins another kind
@@ -36,6 +37,8 @@ ADVICE = {
     "persistent_overflow": "Run this operator in a wider type, since no loss scale has helped.",
     "operator_overflow": "Run this operator in a wider type, or make its inputs smaller.",
     "spike": "See in `dumpwatch history loss` whether the loss came back. If not, resume from before the spike.",
+    "divergence": "Resume from before it with a lower learning rate, or a longer warm-up.",
+    "collapse": "Look for what left the model nothing to learn from: masked labels, equal rewards or a dead layer.",
     "dead_activation": "Look at the history of the weights and the bias before it, and at the learning rate then.",
     "vanishing_gradient": "See the history of the activations after this weight, for one that is saturated or zero.",
     "stuck_weight": "Check that the optimizer holds this weight, and that its type can show so small an update.",
@@ -65,6 +68,8 @@ KINDS = {
             4,
             detector=f"{_DETECTORS}.vanishing_gradient:VanishingGradient",
         ),
+        Kind("divergence", "Divergence", "decline", 6, detector=f"{_DETECTORS}.divergence:Divergence"),
+        Kind("collapse", "A collapse", "decline", 6, detector=f"{_DETECTORS}.collapse:Collapse"),
         Kind("stuck_weight", "A stuck weight", "symptom", detector=f"{_DETECTORS}.stuck_weight:StuckWeight"),
         Kind("replica_drift", "Drift between replicas", "apart", detector=f"{_DETECTORS}.replica_drift:ReplicaDrift"),
         Kind("stall", "A stall", "progress", look_back=0),

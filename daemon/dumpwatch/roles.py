@@ -117,6 +117,11 @@ IS_METRIC = 1 << 16
 """A number that the job only logs. A value that ends in a single number which nothing takes counts as one anyway."""
 IS_RATE = 1 << 17
 """The learning rate of the whole job, for a source that does not show it with each weight."""
+IS_LOGGED = 1 << 18
+"""A number from a log, which shows nothing of where it came from."""
+IS_EVALUATION_LOSS = 1 << 19
+IS_CONTESTED = 1 << 20
+"""A GAN's or a policy's loss, which is not meant to fall."""
 
 # What feeds an operator's input, where that is not a tensor of the catalog.
 CONSTANT = -1

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.model import Hit, Layout, Observation, Statistics, Tensor
 from dumpwatch.roles import Declaration
+from dumpwatch.tags import Tags
 
 COUNTS = ("count", "nan", "pos_inf", "neg_inf", "zero", "negative", "positive")
 MOMENTS = ("min", "max", "mean", "abs_mean", "sd", "l2")
@@ -165,6 +166,8 @@ class Catalog:
         self.spans: list[tuple[int, str]] = [(0, "")]
         """Each has the number of a tensor, and the name of the source of all tensors from there to the next span."""
         self.declarations: dict[int, Declaration] = {}
+        self.tags = Tags()
+        """The names that the user has given for the curves. They alone are not stored."""
         self.declared: list[int] = []
         """Tensors in the order in which their declarations were made or changed."""
 

@@ -70,7 +70,11 @@ def test_a_bad_limit_is_refused_by_name(raw, message):
 
 def test_the_manual_gives_every_limit_with_its_default():
     example = (ROOT / "docs" / "detectors.md").read_text().partition("```toml")[2].partition("```")[0]
-    assert tomllib.loads(example) == {"detectors": msgspec.to_builtins(parse({}))}
+    shown = tomllib.loads(example)["detectors"]
+    for kind, limits in msgspec.to_builtins(parse({})).items():
+        assert shown.pop(kind) == {key: value for key, value in limits.items() if value is not None}
+        assert all(f"# {key} = " in example for key, value in limits.items() if value is None)
+    assert not shown
 
 
 ODD = st.sampled_from([None, [0.0], [1.0], [1e-20], [1e300], [-1e300, 1e300], [math.nan], [math.inf, 1.0], []])

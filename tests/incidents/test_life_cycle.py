@@ -146,7 +146,7 @@ def test_a_long_run_keeps_few_incidents_and_a_small_checkpoint():
         if iteration in (499, 1499):
             sizes.append((len(court.stored), len(court.judge.checkpoint(0, 0))))
     assert sizes[0][0] == sizes[1][0] <= 5
-    assert sizes[1][1] <= sizes[0][1] + 100
+    assert sizes[1][1] <= sizes[0][1] + 3000  # the levels of the loss, which thin out once there are 96
 
 
 def test_a_step_that_is_all_nan_is_one_incident():

@@ -157,6 +157,13 @@ KIN = {
         (RUIN, found("stuck_weight", 24), False),
         (found("non_finite", 10, 20, "zeros"), found("vanishing_gradient", 15), True),
     ],
+    "part_of_a_decline": [
+        (found("divergence", 1, 300), found("spike", 200), True),
+        (found("divergence", 1, 10), RUIN, True),
+        (found("divergence", 1, 10), found("non_finite", 10, 20, "harm", cause="batch"), False),
+        (found("spike", 10, 40), found("divergence", 25), True),
+        (found("spike", 10).revised(severity="info"), found("divergence", 12), False),
+    ],
     "led_to_a_nan": [(found("spike", 7), RUIN, True), (found("spike", 6), RUIN, False)],
     "aftermath_of_a_stray_value": [
         (found("non_finite", 10, family="unknown"), found("dead_activation", 12), True),

@@ -70,6 +70,9 @@ class Stage:
     def landmarks(self):
         return Landmarks(self.weights(), self.loss(), None)
 
+    def logged_curves(self, step):
+        return None
+
     def code(self, tensor):
         return code_lines([Frame("train.py", 7, "")])
 

@@ -90,6 +90,7 @@ class Engine:
     def reconfigure(self, run: Run, config: Config) -> None:
         """Apply new settings to what is checked from now on. The run's name, path and ranks must be the same."""
         self.run, self.config = run, config
+        self.store.catalog.tags = config.tags
         self._awaited = run.awaited_ranks
         self.scanner.settle_seconds = config.settle_seconds
         checker = Checker(config.watchpoints, self.store.catalog)
@@ -147,9 +148,13 @@ class Engine:
     @property
     def only_loose_files(self) -> bool:
         """Whether nothing has come from any folder below the run's own."""
-        return all(
-            head.folders == (b"",) for rank in self.ranks.values() for stint in rank.stints for head in stint.heads
-        )
+        stints = (stint for rank in self.ranks.values() for stint in rank.stints if not stint.series)
+        return all(head.folders == (b"",) for stint in stints for head in stint.heads)
+
+    @property
+    def has_logs(self) -> bool:
+        """Whether the run's folder is a job's own, in which it keeps much that is no dump."""
+        return any(stint.series for rank in self.ranks.values() for stint in rank.stints)
 
     def is_fresh(self, incident: Incident) -> bool:
         """Whether it is open, and belongs to a job that runs now or has only just stopped.
@@ -179,7 +184,7 @@ class Engine:
         self._history_room -= sum(thinning.cost(*size, self.config.history) for size in sizes)
         count = sum(map(sum, sizes))
         fitting = int(count * self._batch_seconds / max(self.clock.now() - start, 1e-6))
-        if count >= self._batch or fitting < count:
+        if 2 * count >= self._batch or fitting < count:  # a stream gives whole steps, and so a little less
             self._batch = max(MIN_BATCH, min(fitting, self._batch * 8, MAX_BATCH))
 
     def _arrange(self) -> None:
@@ -270,6 +275,12 @@ class Engine:
         self.store.progress.incidents_dropped += self._judge.take_dropped()
         self._incidents = incidents
 
+    def _gap(self) -> str | None:
+        """One source's gap does not matter where another shows the training."""
+        catalog = self.store.catalog
+        sources = {source for start, source in catalog.spans if start < len(catalog.tensors)}
+        return next((gap for source, gap in self.scanner.gaps.items() if gap and sources <= {source}), None)
+
     def _sum_up(self, behind: bool) -> RunStatus:
         scanner, progress = self.scanner, self.store.progress
         checked = status.checked(self.ranks.values())
@@ -292,7 +303,7 @@ class Engine:
             unreadable_total=progress.unreadable_total,
             backlog=scanner.queued + unjudged + (0 if self._finished else scanner.waiting),
             scanned_at=self._scanned_at,
-            problem=scanner.problem,
+            problem=scanner.problem or (None if behind else self._gap()),
             doubt=self._doubt,
             incidents_dropped=progress.incidents_dropped,
             awaited=bool(scanner.problem) and not scanner.blocked,

@@ -12,7 +12,7 @@ from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.code_lines import CodeLines, code_lines
 from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph, Pass
 from dumpwatch.roles import Fact, Marks, Weight
-from dumpwatch.table import Catalog, Rows, pick
+from dumpwatch.table import Catalog, Rows, Step, pick
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -154,6 +154,10 @@ class Graph:
     @_locked
     def landmarks(self) -> Landmarks:
         return self._leading.landmarks()
+
+    @_locked
+    def logged_curves(self, step: Step) -> Landmarks | None:
+        return self._of(int(step.rows["tensor"][0])).logged_curves(step)
 
     @_locked
     def weights(self) -> list[Weight]:

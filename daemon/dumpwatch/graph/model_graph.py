@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.graph.calls import Calls
 from dumpwatch.roles import Fact, Frame, Marks, Weight
-from dumpwatch.table import Rows
+from dumpwatch.table import Rows, Step
 
 Pass = Literal["forward", "backward", "update"]
 
@@ -50,6 +50,8 @@ class Landmarks(NamedTuple):
     """Whether the weights' gradients still carry the loss scale."""
     rate: int | None = None
     """The learning rate, where it is shown apart from the weights."""
+    contested: bool = False
+    """The loss is known to be a GAN's or a policy's, which is not meant to fall."""
 
 
 class Meanings:
@@ -103,6 +105,10 @@ class ModelGraph:
 
     def landmarks(self) -> Landmarks:
         return Landmarks([], None, None)
+
+    def logged_curves(self, step: Step) -> Landmarks | None:
+        """For a source that shows only logged numbers: the curves among a step's, and those skimmed before it."""
+        return None
 
     def is_scaled(self) -> bool:
         """Whether the job scales its loss, even if no row shows the scale."""

@@ -117,10 +117,10 @@ class Judge:
         self._state(step.rank, step.execution).preview(step, self._rules)
 
     def bequeaths(self, rank: int, execution: int) -> bool:
-        """Whether the rank has an open fault that a job which resumes from there may still have."""
+        """Whether the rank has a curve, or an open fault, that a job which resumes from there may go on with."""
         launch = self._launches.get(execution)
         return bool(
-            launch and rank in launch.ranks and (launch.detectors.lasting(rank) or _stalled(launch.ranks[rank]))
+            launch and rank in launch.ranks and (launch.detectors.bequeaths(rank) or _stalled(launch.ranks[rank]))
         )
 
     def _inherit(self, step: Step, state: RankState) -> bool:
@@ -197,7 +197,7 @@ class Judge:
         if grounds != self._grounds:
             self._grounds = grounds
             cases = merge(map(self._as_configured, (*self._standing(held), *self.pace.findings)), stride)
-            cases = [case._replace(incident=self._with_last_good(case.incident)) for case in cases]
+            cases = [case._replace(incident=self._with_last_good(case.incident, case.members)) for case in cases]
             if any(saved.values()):
                 cases = [case._replace(incident=checkpoints.tell(case.incident, saved, case.spoils)) for case in cases]
             self._register.update(cases, self._has_judged, lambda each: (each.rank, each.execution) in self.ended)
@@ -241,12 +241,16 @@ class Judge:
             return replace(finding, incident=self._rules.ignores.apply(finding.incident))
         return finding
 
-    def _with_last_good(self, incident: Incident) -> Incident:
+    def _with_last_good(self, incident: Incident, members: Sequence[Incident]) -> Incident:
         launch = self._launches.get(incident.execution)
         state = launch.ranks.get(incident.rank) if launch else None
         if not state or not incident.is_alert or not kinds.of(incident.kind).is_of_values:
             return incident
-        return replace(incident, last_good_iteration=state.memory.checked_before(incident.onset))
+        # A rule for curves knows the point before its onset, which may have been skimmed.
+        own = min(members, key=lambda member: member.onset).last_good_iteration
+        return replace(
+            incident, last_good_iteration=state.memory.checked_before(incident.onset) if own is None else own
+        )
 
     def _has_judged(self, incident: Incident) -> bool:
         launch = self._launches.get(incident.execution)

@@ -11,7 +11,7 @@ AFTERMATH = 8
 
 _RUINOUS: tuple[Family, ...] = ("harm", "stalled")
 _WORRYING: tuple[Family, ...] = ("loss", "unknown", *CONTAINED)
-_FINITE: tuple[kinds.Effect, ...] = ("jolt", "damage", "symptom", "apart")
+_FINITE: tuple[kinds.Effect, ...] = ("jolt", "damage", "decline", "symptom", "apart")
 
 
 class Pair:
@@ -83,6 +83,16 @@ def aftermath_of_ruin(pair: Pair) -> bool | None:
     return pair.after_end <= 0 if pair.second.family in _WORRYING else None
 
 
+def part_of_a_decline(pair: Pair) -> bool | None:
+    """While the curves go wrong, leaps, damage and NaN go with that. But a spike that passed began no decline."""
+    if pair.cause == "decline":
+        has_own_cause = pair.effect in ("apart", "alarm") or pair.later.cause == "batch"
+        return not has_own_cause and pair.after_end <= SOON and (pair.later.is_alert or pair.effect == "jolt")
+    if pair.effect == "decline":
+        return pair.cause in ("jolt", "damage") and pair.earlier.is_alert and pair.after_end <= AFTERMATH
+    return None
+
+
 def led_to_a_nan(pair: Pair) -> bool | None:
     """A jolt, fresh damage or a first overflow soon before a NaN is its cause, unless the batch brought it."""
     first, second = pair.first.family, pair.second.family
@@ -131,6 +141,7 @@ RULES = (
     skipped_for_a_bad_loss,
     beside_spoilt_statistics,
     aftermath_of_ruin,
+    part_of_a_decline,
     led_to_a_nan,
     aftermath_of_a_stray_value,
     aftermath_of_a_jolt,

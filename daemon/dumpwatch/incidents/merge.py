@@ -91,6 +91,9 @@ def _lead(group: list[Finding], stride: int) -> Finding:
             records = [f for f in group if f.incident.kind == "operator_overflow" and families != ("stalled",)]
             return min([first, *(sooner if families == ("harm",) else ()), *records], key=_order)
     first = group[0]
+    if _effect(first.incident) == "decline":  # a finding that has a place says more, if it began about as soon
+        placed = [f for f in group if f.incident.is_alert and _effect(f.incident) in ("jolt", "damage")]
+        first = _next_of(placed, first.incident.iteration + AFTERMATH * stride) or first
     if first.mild:  # the update that kills a layer jolts the loss too, and the lasting damage matters more
         damage = [f for f in group if _effect(f.incident) == "damage"]
         first = _next_of(damage, first.incident.last_iteration + SOON * stride) or first
@@ -118,8 +121,10 @@ def _case(group: list[Finding], stride: int) -> Case:
     ranks = tuple(sorted({rank for member in members for rank in member.ranks or (member.rank,)}))
     before, after = _other_kinds(lead, members)
     summary, onset = lead.summary, min(member.onset for member in members)
-    if jolt := next((m for m in members if _effect(m) == "jolt" and m.iteration < lead.iteration), None):
-        summary += f" {kinds.of(jolt.kind).title} in iteration {jolt.iteration} led up to it."
+    forerunners = (f for f in group if _effect(f.incident) in ("jolt", "decline") and f.incident.kind != lead.kind)
+    if (first := next(forerunners, None)) and first.incident.iteration < lead.iteration:
+        title = first.title or kinds.of(first.incident.kind).title
+        summary += f" {title} in iteration {first.incident.onset} led up to it."
     # It stays open while any consequence is open, but a jolt does not keep another kind's incident open.
     lasting = [member for member in members if member.kind == lead.kind or _effect(member) != "jolt"]
     is_open = any(member.state == "open" for member in lasting)

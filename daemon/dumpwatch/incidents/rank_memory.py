@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.findings import Episodes, Family, Finding, Origin
 from dumpwatch.incidents.checkpoints import Saved
+from dumpwatch.model import Observation
 
 MAX_RUNS = 32
 
@@ -41,6 +42,38 @@ class SoundStep(Struct, frozen=True, kw_only=True):
     """It shows the results of its update."""
 
 
+class BadCurves(Struct, frozen=True, kw_only=True):
+    """Logged steps in a row whose loss or gradient norm is not finite."""
+
+    onset: int
+    began: str
+    """The first half of the summary."""
+    tensor: int
+    evidence: tuple[Observation, ...]
+    last_good: int | None
+    hits: int = 0
+    norms: int = 0
+    losses: int = 0
+    """How many of each there were."""
+    lasts: bool = False
+    story: tuple[str, ...] = ()
+
+
+class Logged(Struct, frozen=True, kw_only=True):
+    """What a log has shown so far."""
+
+    bad: BadCurves | None = None
+    good: int | None = None
+    """The last step with a sound loss or norm."""
+    loss: float = 1.0
+    """The last that was finite."""
+    loss_at: int | None = None
+    has_norms: bool = False
+    """Whether any was finite."""
+    finite: frozenset[int] = frozenset()
+    """The other numbers that have been."""
+
+
 class RankMemory(Episodes, kw_only=True):
     """Values in it are never changed in place, except by a settled step, so a preview needs only a shallow copy."""
 
@@ -71,6 +104,7 @@ class RankMemory(Episodes, kw_only=True):
     since_update: int = 0
     saved: tuple[Saved, ...] = ()
     """The job's checkpoints."""
+    logged: Logged = Logged()
 
     def note_checked(self, iteration: int) -> None:
         first, last, stride = self.checked[-1] if self.checked else (iteration, iteration, 1)

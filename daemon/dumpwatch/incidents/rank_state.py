@@ -10,13 +10,14 @@ from dumpwatch.findings import Finding
 from dumpwatch.graph import Graph
 from dumpwatch.incidents import alarms
 from dumpwatch.incidents.ignore import Ignores
-from dumpwatch.incidents.non_finite import scaler
-from dumpwatch.incidents.non_finite.conclusion import conclude
+from dumpwatch.incidents.non_finite import logged, scaler
+from dumpwatch.incidents.non_finite.conclusion import conclude, conclude_logged
 from dumpwatch.incidents.non_finite.examination import examine
 from dumpwatch.incidents.non_finite.harm import harmful
 from dumpwatch.incidents.non_finite.look import Look
 from dumpwatch.incidents.rank_memory import RankMemory
 from dumpwatch.model import Severity
+from dumpwatch.roles import IS_LOGGED
 from dumpwatch.table import NON_FINITE, OVERFLOW_RECORD, Step
 
 _MANY = 1000
@@ -79,9 +80,12 @@ class RankState:
         memory.steps += 1
         flags = int(np.bitwise_or.reduce(rows["flags"]))
         look = Look(memory, step, graph, rules.ignores, whole)
-        if flags & NON_FINITE:
+        is_logged = graph.marks(rows[:1])[0] & IS_LOGGED
+        if is_logged:
+            logged.examine(look)
+        elif flags & NON_FINITE:
             examine(look, np.flatnonzero(rows["flags"] & NON_FINITE))
-        if len(step.passed):
+        if len(step.passed) and not is_logged:
             _count_skimmed(memory, step)
         if flags & OVERFLOW_RECORD:
             origin = alarms.overflow_records(memory, step, graph, rules.ignores)
@@ -93,7 +97,7 @@ class RankState:
         if step.hits:
             alarms.watchpoint_hits(memory, step, graph, rules.severities, rules.ignores)
         if whole:
-            conclude(look)
+            (conclude_logged if is_logged else conclude)(look)
         return bool(look.reached)
 
 

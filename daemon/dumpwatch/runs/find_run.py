@@ -28,8 +28,11 @@ def enclosing(path: str) -> tuple[str, Parts] | None:
     return found
 
 
-def runs_near(path: str) -> list[str]:
-    """For a folder with nothing to check: the runs below it, or else the one above it."""
+def runs_near(path: str, has_logs: bool = False) -> list[str]:
+    """For a folder with nothing to check: the runs below it, or else the one above it.
+
+    Beside a job's logs, a folder of tensor files holds data or a checkpoint, unless it is called a dump.
+    """
     found = []
     queue = deque([(path, 0)])
     for _ in range(MAX_FOLDERS):
@@ -37,11 +40,13 @@ def runs_near(path: str) -> list[str]:
             break
         folder, depth = queue.popleft()
         is_own = layouts.locate(PurePath(folder).relative_to(path).parts)
-        if depth and not is_own and (_has_iterations(folder) or any(map(known.recognises, _names(folder)))):
+        may_be_loose = not has_logs or "dump" in folder[len(path) :].lower()
+        is_loose = may_be_loose and any(map(known.recognises, _names(folder)))
+        if depth and not is_own and (is_loose or _has_iterations(folder)):
             found.append(folder)
         elif depth < LEVELS_DOWN:
             queue.extend((os.path.join(folder, name), depth + 1) for name in sorted(_folders(folder)))
-    if found:
+    if found or has_logs:
         return found
     above = itertools.accumulate(range(LEVELS_UP), lambda folder, _: os.path.dirname(folder), initial=path)
     return [
@@ -67,10 +72,11 @@ def blind_spot(path: str, empty: bool) -> str | None:
     return next(filter(None, (source.blind_spot(path, empty) for source in known.SOURCES)), None)
 
 
-def explain_loose(path: str, near: list[str]) -> str | None:
+def explain_loose(path: str, near: list[str], has_logs: bool) -> str | None:
     """For a folder of which only its own files were checked: where there are more."""
     below = [folder for folder in near if folder.startswith(os.path.join(path, ""))]
-    return printable(f"only the loose files in {path} were checked; {_pointer(below)}") if below else None
+    what = "logs" if has_logs else "loose files"
+    return printable(f"only the {what} in {path} were checked; {_pointer(below)}") if below else None
 
 
 def _pointer(runs: list[str]) -> str:

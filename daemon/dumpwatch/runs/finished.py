@@ -76,13 +76,17 @@ def check(
         if inside := find_run.enclosing(path):
             note = f"{path} is a part of the run in {inside[0]}; only this part was checked"
         engine = drive(*inside) if inside else drive(path)
-        near = find_run.runs_near(path) if engine.only_loose_files else []
+        near = find_run.runs_near(path, engine.has_logs) if engine.only_loose_files else []
         if len(near) == 1 and _is_empty(engine.status, apart_from=near[0]):
             note, engine = f"nothing to check in {path} itself; checked the run in {near[0]}", drive(near[0])
             near = []
+        elif len(near) == 1 and engine.has_logs and not any(each.is_alert for each in engine.status.incidents):
+            note, engine = f"checked the run in {near[0]}; the logs in {path} have no incident", drive(near[0])
+            near = []
         if engine.status.checked.tensors or engine.status.incidents:
-            problem = find_run.explain_loose(path, near) or find_run.blind_spot(engine.run.path, empty=False)
-        elif near or not engine.status.unreadable_now:
+            problem = find_run.explain_loose(path, near, engine.has_logs)
+            problem = problem or find_run.blind_spot(engine.run.path, empty=False)
+        elif near or not (engine.status.unreadable_now or engine.status.problem):
             note, problem = None, find_run.explain_empty(path if near else engine.run.path, near)
         status = replace(engine.status, problem=problem or engine.status.problem)
         view = RunView(

@@ -128,9 +128,15 @@ class LiveRun:
         """What is amiss, and whether that may only be that the job has yet to write."""
         path, hot = self.reader.root, self._engine.scanner.hot
         inside = find_run.enclosing(path) if empty else None
-        near = [inside[0]] if inside else find_run.runs_near(path) if self._engine.only_loose_files else []
+        near = (
+            [inside[0]]
+            if inside
+            else find_run.runs_near(path, self._engine.has_logs)
+            if self._engine.only_loose_files
+            else []
+        )
         if not empty:
-            problem = find_run.explain_loose(path, near) or find_run.blind_spot(path, empty)
+            problem = find_run.explain_loose(path, near, self._engine.has_logs) or find_run.blind_spot(path, empty)
             return (problem, False) if problem else None
         if near or (not has_files and len(hot) == 1 and hot[()].children):
             return find_run.explain_empty(path, near), False

@@ -65,9 +65,9 @@ class FolderReader:
         return self._readers.get(source) or self._streams[source]
 
     def _claim(self, names: list[str]) -> None:
-        for source in self._sources:
+        for source in (*self._streams, *self._readers):
             own = self._of(source).claim(names)
-            if own or source in self._claimed:
+            if own or source in self._claimed or self._of(source).growing:  # a stream's files may lie further down
                 self._claimed[source] = own
             if own:
                 taken = set(own) if len(own) < len(names) else None

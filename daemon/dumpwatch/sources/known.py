@@ -2,14 +2,15 @@
 
 from dumpwatch.graph import Graphs
 from dumpwatch.sources.capture.source import Capture
+from dumpwatch.sources.logs.source import Logs
 from dumpwatch.sources.mindspore.source import MindSpore
 from dumpwatch.sources.msprobe.source import Msprobe
 from dumpwatch.sources.plain.source import Plain
 from dumpwatch.sources.source import Source
 from dumpwatch.table import Catalog
 
-SOURCES: tuple[Source, ...] = (Capture(), Msprobe(), MindSpore(), Plain())
-"""Where several could read a folder, the first chooses its files first. Where a run has several, the first leads."""
+SOURCES: tuple[Source, ...] = (Capture(), Msprobe(), MindSpore(), Plain(), Logs())
+"""In this order they choose their files in a folder, the streams first. Where a run has several, the first leads."""
 
 
 def graphs(root: str, catalog: Catalog) -> Graphs:

@@ -52,7 +52,8 @@ class Layout:
         return tuple(changed)
 
 
-LOOSE = tuple(map(Layout, ("stepN/rank[R]", "rankR/stepN", "stepN", "rankR", "")))
+ROOT = Layout("")
+LOOSE = (*map(Layout, ("stepN/rank[R]", "rankR/stepN", "stepN", "rankR")), ROOT)
 """The folders that people make by themselves, in which they may put the files of any producer."""
 
 

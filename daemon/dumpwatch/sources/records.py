@@ -54,6 +54,8 @@ class Stretch(Struct, frozen=True, kw_only=True):
     """Per row: when the job wrote it, in microseconds since 1970."""
     launch: str
     """A name for the start of the job, which no other start in the run has. Its ranks may share it."""
+    series: str = ""
+    """A launch ends only the earlier ones of its own series. Other jobs, and other views of this job, have others."""
     bookmark: bytes
     """Where to go on. It must hold whatever is needed to report `problems` again."""
     left: int = 0
@@ -66,6 +68,8 @@ class Stretch(Struct, frozen=True, kw_only=True):
     """Per row, where some have a tensor file to measure: its absolute path, or "". Such a file must be whole."""
     problems: dict[str, Problem] = {}
     """Everything that is wrong with the stream's files now, by their paths below the folder."""
+    gap: str | None = None
+    """Why all that the stream holds cannot show a job to be healthy, and what to do."""
 
     @property
     def records(self) -> Records:

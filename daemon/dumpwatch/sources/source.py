@@ -26,6 +26,8 @@ class Place(Struct, frozen=True, kw_only=True):
     """Whether sequences are timestamps, which can be compared across folders. If not, they are positions in a step."""
     worker: str = ""
     """For folders that are not timed: a name that differs between starts of the job, if there is one."""
+    series: str = ""
+    """For a stream: as its stretch names it."""
     sources: tuple["Source", ...] = ()
     """Those whose files may lie there, in the order in which they choose."""
 

@@ -95,6 +95,7 @@ class StepHeader(Struct, kw_only=True, omit_defaults=True, gc=False):
     graph: int
     first_tensor: int
     lane: str = ""
+    series: str = ""
     order: Order = "timed"
     stint: int = 0
     written: int = 0

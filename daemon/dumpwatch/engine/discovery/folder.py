@@ -71,6 +71,8 @@ class Folder:
         self.seen_at = 0.0
         self.streams: dict[str, int] = {}
         """By source: about how many rows its stream has to give, for those that may have any."""
+        self.gaps: dict[str, str | None] = {}
+        """By source: as its stream last gave it."""
         self._strays = Strays(self.path, parts)
         self._problems: dict[str, dict[str, Problem]] = {}
         """As each stream last gave them, and under "" as the other readers did."""
@@ -206,7 +208,9 @@ class Folder:
         if self._reader.is_skimmable(source) and len(shown):
             shown = self._skimmers.setdefault(source, Skimmer()).shown(stretch, hits_in(rank, stretch))
         self.queued += int(np.count_nonzero(shown))
-        return cut_stretch(stretch, shown, replace(self.place, rank=rank, timed=False, worker=stretch.launch))
+        self.gaps[source] = stretch.gap
+        place = replace(self.place, rank=rank, timed=False, worker=stretch.launch, series=stretch.series)
+        return cut_stretch(stretch, shown, place)
 
     def _note_birth(self, records: Records, rewritten: bool) -> None:
         cursor = self.cursor
@@ -314,6 +318,8 @@ class Folder:
         trouble = self.troubles[name]
         if name in self.strays:  # the rest of the folder may never settle
             return trouble.since
+        if trouble.problem.stands_alone:
+            return trouble.since + trouble.problem.patience if trouble.problem.patience else float("-inf")
         if trouble.problem.patience is not None:
             return self.seen_at + trouble.problem.patience
         return max(trouble.since, self.seen_at)

@@ -53,6 +53,8 @@ class Scanner:
         """Why the root cannot be read."""
         self.blocked = False
         """True if the root exists but cannot be listed."""
+        self.gaps: dict[str, str | None] = {}
+        """By source: why its streams cannot show the job to be healthy."""
         self.scans = 0
         """How many have ended."""
         self.ends: dict[int, tuple[int, int]] = {}
@@ -123,6 +125,7 @@ class Scanner:
         for folder in firsts.values():
             segments = folder.read_stream(max(limit // len(firsts), 1), self._now, hits_in)
             self.touch(folder)
+            self.gaps |= folder.gaps
             if segments and self._is_ours(segments[0].place.rank):
                 self._note_find(folder, segments[-1])
                 batch += [(folder, segment) for segment in segments]

@@ -17,6 +17,8 @@ from dumpwatch.table import Rows
 from dumpwatch.tensorfiles.jobs import Ask
 
 POSITION_BITS = 28
+_LAST_PLACE = (1 << 63 - POSITION_BITS) - 1
+"""A log may count its steps in tokens, which go beyond this. They come in order, so they need no place."""
 
 
 class Skimmed(Struct, frozen=True):
@@ -76,7 +78,7 @@ class Segment(Struct, kw_only=True):
 
 def position(place: Place, sequence: int) -> int:
     """Where a record stands among all those of its lane."""
-    return sequence if place.timed else (place.iteration or 0) << POSITION_BITS | sequence
+    return sequence if place.timed else min(place.iteration or 0, _LAST_PLACE) << POSITION_BITS | sequence
 
 
 def cut(records: Records, wanted: NDArray[np.bool_], place: Place) -> list[Segment]:

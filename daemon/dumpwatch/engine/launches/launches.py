@@ -130,7 +130,8 @@ class Launches:
         ranks = [each for (_, execution), each in self._stints.items() if execution == incident.execution]
         last = max(each.last for each in ranks)
         recent = min(abs(now - last), abs(now - last + shift)) <= LIVE
-        succeeded = any(each.execution > stint.execution and each.first > stint.last for each in self._stints.values())
+        later = (each for each in self._stints.values() if each.execution > stint.execution)
+        succeeded = any(each.first > stint.last and each.series == stint.series for each in later)
         return recent and not succeeded and not self._has_merely_appeared(stint)
 
     def _has_merely_appeared(self, stint: Stint) -> bool:
@@ -150,7 +151,7 @@ class Launches:
 def follows(earlier: Stint, later: Stint) -> bool:
     """Whether `later` is known to have begun after `earlier` had ended, and has shown a whole step."""
     gap, first = later.first - earlier.last, later.heads[0]
-    if not first.settled or gap < 0 or later.order == "loose" != earlier.order:
+    if not first.settled or gap < 0 or later.series != earlier.series or later.order == "loose" != earlier.order:
         return False
     if earlier.order == "timed" == later.order and earlier.rank == later.rank:
         # Steps that take up the count of the "later" ones and were not seen before them have a clock that went back.

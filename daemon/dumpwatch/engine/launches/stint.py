@@ -52,6 +52,10 @@ class Stint:
         return self.heads[-1].lane
 
     @property
+    def series(self) -> str:
+        return self.heads[-1].series
+
+    @property
     def has_own_times(self) -> bool:
         """Whether its times are in the names or contents of its files, where a copy cannot lose them."""
         return self.order in ("timed", "streamed")

@@ -81,6 +81,7 @@ class Timeline:
             head, new = self._place_numbered(segment, segment.place.iteration, arrival)
         if end >= head.end and segment.order == head.order:
             head.end, head.closed = end, self._ends_step(segment, -1)
+        head.series = segment.place.series or head.series
         if arrival.folder not in head.folders:
             head.folders += (arrival.folder,)
         head.born, head.whole = max(head.born, segment.born), head.whole or segment.whole

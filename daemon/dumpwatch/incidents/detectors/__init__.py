@@ -70,8 +70,9 @@ class Detectors:
             return None
         graph, parts = self._graphs.of(rank), self._parts.get(rank)
         self._index.refresh(graph)
-        if parts is None or parts.version != graph.version:
-            parts = self._parts[rank] = Parts(graph)
+        logged = graph.logged_curves(step)
+        if parts is None or parts.version != graph.version or parts.logged != logged:
+            parts = self._parts[rank] = Parts(graph, logged)
         with np.errstate(all="ignore"):  # NaN stands for unknown throughout
             frame = Frame(step, self._index, graph, parts)
             if frame.training:
@@ -100,9 +101,17 @@ class Detectors:
             and detector.states[rank].is_open
         ]
 
+    def bequeaths(self, rank: int) -> bool:
+        """Whether a launch that resumes from this one needs anything of it."""
+        pasts = (each.bequeaths(each.states[rank]) for each in self._detectors.values() if rank in each.states)
+        return bool(self.lasting(rank)) or any(pasts)
+
     def inherit(self, rank: int, earlier: "Detectors") -> None:
-        """Before a rank's first step: go on from where its lasting faults stood in an earlier launch."""
+        """Before a rank's first step: go on from where its curves and lasting faults stood in an earlier launch."""
         self._begin(rank)
+        for kind, old in earlier._detectors.items():
+            if rank in old.states and old.bequeaths(old.states[rank]):
+                self._detectors[kind].inherit(self._detectors[kind].states[rank], old.states[rank])
         self._unproven[rank] = earlier.lasting(rank)
         for kind in self._unproven[rank]:
             state = earlier._detectors[kind].states[rank]

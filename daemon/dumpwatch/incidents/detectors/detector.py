@@ -68,6 +68,13 @@ class Detector(ABC, Generic[L, S]):
     def look(self, frame: Frame, state: S) -> None:
         """Take in a training step, and put, extend or close the state's episodes as it demands."""
 
+    def bequeaths(self, state: S) -> bool:
+        """Whether a job that resumes is to be judged against this state's past."""
+        return False
+
+    def inherit(self, state: S, earlier: S) -> None:
+        """Give a new launch's state what it needs of one that `bequeaths`."""
+
     def findings(self) -> list[Finding]:
         return [finding for _, state in sorted(self.states.items()) for finding in state.episodes]
 

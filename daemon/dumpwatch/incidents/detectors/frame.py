@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from dumpwatch import table
 from dumpwatch.findings import Finding
 from dumpwatch.graph import Graph, Role
+from dumpwatch.graph.model_graph import Landmarks
 from dumpwatch.graph.operators import plain
 from dumpwatch.incidents.detectors import points
 from dumpwatch.model import Incident, Observation, Tensor
@@ -64,17 +65,19 @@ class Index:
 class Parts:
     """The tensors of one rank's model, by what they are for."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, logged: Landmarks | None = None) -> None:
+        """`logged` has the curves of a step that shows nothing else of the model."""
         self.version = graph.version
         self.shows = graph.shows
-        roles, self.landmarks = graph.roles(), graph.landmarks()
+        self.logged = logged
+        roles, self.landmarks = (np.zeros(0), logged) if logged else (graph.roles(), graph.landmarks())
         self.flowing = np.flatnonzero(np.isin(roles, FLOWING))
         """Batch, weights, activations, loss and gradients."""
         self.backward = roles[self.flowing] == Role.GRADIENT
         self.stored = roles[self.flowing] == Role.WEIGHT
         self.batch = roles[self.flowing] == Role.BATCH
         self.has_backward = bool(self.backward.any())
-        weights = sorted(graph.weights(), key=lambda weight: weight.value)
+        weights = sorted(self.landmarks.weights, key=lambda weight: weight.value)
         fields = [(weight.value, weight.before, weight.gradient, weight.rate, weight.update) for weight in weights]
         numbers = [[-1 if number is None else number for number in five] for five in fields]
         self.table: Ids = np.array(numbers, np.intp).reshape(-1, 5).T.copy()
@@ -164,6 +167,10 @@ class Frame:
         passed = self.step.passed
         return np.concatenate([points.of_skimmed(passed, self.parts.landmarks), own]) if len(passed) else own
 
+    @cached_property
+    def lines(self) -> points.Lines:
+        return points.lines(self.curve)
+
     def _signs(self) -> tuple[int, ...]:
         """For each curve, the non-finite flags of the rows that it is made of."""
         flags = np.append(self.rows["flags"] & table.NON_FINITE, 0)
@@ -215,12 +222,16 @@ class Frame:
 
     def finding(self, kind: str, place: int, summary: str, **details: Any) -> Finding:
         """A warning that names the tensor of a row, dated from this step unless `details` say otherwise."""
-        step, tensor = self.step, self.tensor(place)
-        details = {"iteration": step.iteration, "sequence": int(self.rows["sequence"][place]), "hits": 1} | details
-        code = self.graph.code(int(self.rows["tensor"][place]))
+        details = {"sequence": int(self.rows["sequence"][place])} | details
+        return self.finding_of(kind, int(self.rows["tensor"][place]), summary, **details)
+
+    def finding_of(self, kind: str, number: int, summary: str, **details: Any) -> Finding:
+        """The same for a tensor of the catalog, which this step need not show."""
+        step, tensor, code = self.step, self.index.catalog.tensors[number], self.graph.code(number)
+        details = {"iteration": step.iteration, "last_iteration": step.iteration, "hits": 1} | details
+        details.setdefault("severity", "warning")
         incident = Incident(
             kind=kind,
-            severity="warning",
             rank=step.rank,
             ranks=(step.rank,),
             graph=tensor.graph,
@@ -230,7 +241,6 @@ class Frame:
             user_source=code.user_source,
             summary=summary,
             execution=step.execution,
-            last_iteration=step.iteration,
             **details,
         )
         return Finding(incident=incident)

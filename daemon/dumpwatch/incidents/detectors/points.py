@@ -1,6 +1,7 @@
 """A step's points on the curves, after those of the steps that were skimmed before it."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,3 +38,20 @@ def of_step(iteration: int, values: tuple[float, ...], signs: tuple[int, ...]) -
     elif all(map(math.isnan, values)):
         return _NONE
     return np.array([(iteration, *values, nan)], POINT)
+
+
+class Lines(NamedTuple):
+    """The points that have a finite loss, as the rules for curves take them."""
+
+    iterations: list[int]
+    losses: list[float]
+    norms: list[float]
+    rates: list[float]
+
+
+def lines(points: Points) -> Lines:
+    if len(points) == 1:
+        iteration, loss, norm, rate, *_ = points.item()
+        return Lines([iteration], [loss], [norm], [rate]) if math.isfinite(loss) else Lines([], [], [], [])
+    finite = np.isfinite(points["loss"])
+    return Lines(*(points[name][finite].tolist() for name in ("iteration", "loss", "gradient_norm", "rate")))

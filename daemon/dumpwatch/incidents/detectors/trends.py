@@ -19,7 +19,7 @@ def advance(last: Trends, frame: Frame) -> Trends:
         # Other tensors, such as the outputs of fused optimizers, can be leftover memory.
         shares = shares[frame.flowing[frame.flowing >= 0]]
     fullest = float(np.fmax.reduce(shares, initial=0))
-    headroom = _finite(1 / fullest) if fullest else last.overflow_headroom
+    headroom = _finite(1 / fullest) if fullest and not frame.parts.logged else last.overflow_headroom
     has_norm = frame.norm_row >= 0 or (
         frame.parts.landmarks.gradient_norm is None and frame.gradients.max(initial=-1) >= 0
     )

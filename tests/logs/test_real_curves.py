@@ -1,0 +1,16 @@
+"""The rules on real training. The held-out runs are for `python -m benchmarks.curves` alone, so that they stay unseen."""
+
+from benchmarks.curves import scoring
+
+
+def wrong(folder):
+    runs = list(scoring.curves(folder))
+    return len(runs), [curve.name for curve in runs if not curve.is_right(scoring.dumpwatch(curve.columns))]
+
+
+def test_every_public_fault_is_dated_and_no_healthy_run_warns(outside_samples):
+    assert wrong(outside_samples("curves")) == (16, [])
+
+
+def test_of_the_runs_trained_for_tuning_only_those_that_the_manual_names_are_wrong(samples):
+    assert wrong(samples("trained") / "tuning") == (48, ["cnn-0.1-constant", "cnn-0.3-constant", "dqn-0.0005-constant"])
