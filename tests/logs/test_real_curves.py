@@ -1,4 +1,4 @@
-"""The rules on real training. The held-out runs are for `python -m benchmarks.curves` alone, so that they stay unseen."""
+"""The rules on real training. The held-out runs are left to `python -m benchmarks.curves`, to stay unseen."""
 
 from benchmarks.curves import scoring
 

@@ -8,9 +8,8 @@ from dumpwatch.incidents import checkpoints
 from dumpwatch.incidents.non_finite import elements, scaler
 from dumpwatch.incidents.non_finite.harm import LASTING, RUIN, is_training
 from dumpwatch.incidents.non_finite.look import Look
-from dumpwatch.incidents.rank_memory import RankMemory
 from dumpwatch.roles import HOLDS_STATISTICS, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, Marks
-from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE, Step
+from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE
 
 SOURCE_STEPS = 2
 """A producer may write its stacks after its values, so a source line is looked for in this many later steps too."""
@@ -39,17 +38,18 @@ def conclude(look: Look) -> None:
     graphs = graph.calls.graph[step.rows["tensor"]]
     if graphs[0] not in memory.graphs or (graphs != graphs[0]).any():
         memory.graphs |= set(np.unique(graphs).tolist())
-    _move_on(memory, step)
+    _move_on(look)
 
 
 def conclude_logged(look: Look) -> None:
     """`logged.examine` closes its own findings, which leaves the watchpoints'."""
     memory, shown = look.memory, look.step.rows["tensor"]
     memory.close(lambda each: each.family == "other" and each.last_step < memory.steps and each.witness in shown)
-    _move_on(memory, look.step)
+    _move_on(look)
 
 
-def _move_on(memory: RankMemory, step: Step) -> None:
+def _move_on(look: Look) -> None:
+    memory, step, graph = look.memory, look.step, look.graph
     if memory.iteration is not None and (gap := step.iteration - memory.iteration) > 0:
         memory.stride = min(memory.stride or gap, gap)
     memory.iteration = step.iteration
