@@ -1,4 +1,4 @@
-"""The scripts behind the `reports` and `practice` samples, and twenty more, with the capture in msprobe's place."""
+"""The scripts behind the `reports` and `practice` samples, and others in many styles, under the capture."""
 
 import json
 

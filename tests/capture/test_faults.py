@@ -165,3 +165,66 @@ def test_checkpoints_are_known_by_their_final_names_and_latest_contents(job):
     before, after = done.alerts()[0].story[-2:]
     assert before == f"The last checkpoint from before it is {done.folder}/step4.pt, saved after iteration 4."
     assert after == f"Saved after it, and spoilt: {done.folder}/step8.pt, {done.folder}/last.pt."
+
+
+@pytest.mark.parametrize("at", [0, 12])
+@pytest.mark.parametrize("catches", [False, True])
+@pytest.mark.parametrize(
+    "term", ["(y * (step != at)).pow(2).sum().sqrt()", "(y.abs() - 9 * (step == at)).log().sqrt()"]
+)
+def test_a_backward_pass_that_anomaly_mode_breaks_off(server, script, tmp_path, term, catches, at):
+    path = script(f"""
+        torch.autograd.set_detect_anomaly(True)
+        optimizer, at = adam(model := nn.Linear(8, 3)), {at}
+        for step, (x, _, _) in enumerate(batches(15)):
+            optimizer.zero_grad()
+            y = model(x).sigmoid() + 2
+            loss = {term}  # origin {at}
+            try:
+                loss.mean().backward()
+            except RuntimeError if {catches} else ():
+                continue
+            optimizer.step()
+        fingerprint(model, torch.is_anomaly_enabled())
+    """)
+    done = server.both(tmp_path, path)
+    assert (done.status, done.gist()) == (not catches, truth_of(path))
+    assert list(Rows(done.capture).of("loss")) == list(range(15 if catches else at + 1))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("loss", ["kept[-1]", "F.cross_entropy(logits, y) + 0.1 * sum(kept)"])
+def test_a_loss_that_leaves_the_model_by_a_side_door(server, script, tmp_path, loss, autocast):
+    path = script(f"""
+        def keep(module, given, result):
+            kept.append((result * (step != 12)).pow(2).sum().sqrt())  # origin 12
+
+        optimizer = adam(model := Net())
+        model.embed.register_forward_hook(keep)
+        model.block.register_forward_hook(keep)
+        for step, (x, gain, y) in enumerate(batches(14)):
+            kept = []
+            optimizer.zero_grad()
+            with torch.autocast("cpu", enabled={autocast}):
+                logits = model(x, gain)
+            ({loss}).backward()
+            optimizer.step()
+        fingerprint(model, len(kept))
+    """)
+    assert server.both(tmp_path, path).gist() == truth_of(path)
+
+
+@pytest.mark.parametrize("at", [12, 14])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_gradients_that_the_job_s_own_check_throws_away(job, tmp_path, dtype, at):
+    """Iteration 14 also records the weights. In float16, this is how a hand-written loss scaler looks."""
+    done = job(f"""
+        optimizer = torch.optim.SGD((model := nn.Linear(8, 3).to(torch.{dtype})).parameters(), 0.01)
+        for step, (x, _, _) in enumerate(batches(17)):
+            optimizer.zero_grad()
+            (model(x.to(torch.{dtype})) * (step != {at})).pow(2).sum().sqrt().backward()  # origin {at}
+            if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                optimizer.step()
+    """)
+    assert done.gist() == (truth_of(tmp_path / "job.py") if dtype == "float32" else [])
+    assert all(each.summary.endswith("gave up that step's update.") for each in done.alerts())

@@ -169,3 +169,15 @@ def test_a_signal_that_arrives_during_a_replay_is_not_undone(job):
         assert stop
     """)
     assert done.status == 0, done.stderr
+
+
+def test_a_warning_names_the_job_s_line(job):
+    done = job("""
+        optimizer = adam(model := nn.Linear(8, 1))
+        for x, _, y in batches(3):
+            torch.ones(1).std()
+            F.mse_loss(model(x), y.float()).backward()
+            optimizer.step()
+    """)
+    assert "UserWarning: std()" in done.stderr and "UserWarning: Using a target size" in done.stderr
+    assert "  torch.ones(1).std()\n" in done.stderr and "dumpwatch" not in done.stderr

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from types import FrameType
+from typing import Any
 
 from .records import Stack
 
@@ -31,6 +33,17 @@ class Stacks:
             generated = path.startswith(("<frozen", "<eval_with_key"))
             shown = self._shown[path] = not (standard or generated or path.startswith(self._hidden))
         return shown
+
+    def name_the_job_in_warnings(self) -> None:
+        """A warning names its caller's line, and the caller is now one of the capture's hooks."""
+        original = warnings.formatwarning
+
+        def formatwarning(message: Any, category: Any, filename: str, lineno: int, line: str | None = None) -> str:
+            if filename.startswith(self._hidden[1:]) and (stack := self.here()):
+                (filename, lineno), line = stack[0], None
+            return original(message, category, filename, lineno, line)
+
+        warnings.formatwarning = formatwarning
 
     def here(self) -> Stack:
         lines, boundary, known = [], self.boundary, self._shown

@@ -24,6 +24,7 @@ from . import forward, gate, models, operators
 from .gate import GATE, Hook, Steps, intercept
 from .loop import Loop
 from .measure import TENSORS
+from .tracer import STACKS
 from .trainers import SAVERS, TRAINERS, Saver, Trainer
 from .weights import Optimizer, parameters_of
 
@@ -62,6 +63,7 @@ class Hooks:
         session, nn = self._session, torch.nn
         session.on_begin.append(self._forget)
         session.on_exit.append(self._finish)
+        STACKS.name_the_job_in_warnings()
         GATE.operator = lambda *call: self.loop.forward.operator(*call)
         nn.Module.__call__ = gate.intercept_modules(nn.Module.__call__, self._module)
         nn.modules.module.register_module_module_registration_hook(_note_part)

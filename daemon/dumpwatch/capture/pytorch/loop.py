@@ -39,6 +39,7 @@ MAX_PASSES = 4096
 """After so many with no update, an iteration ends anyway."""
 MAX_CALLED = 64
 
+_OF_ANOMALY_MODE = "returned nan values in its"
 _OF_A_BAD_VALUE = re.compile(r"(?i)\b(nan|inf|infinit\w+|(non-?)?finite|invalid values|between 0 and 1)\b")
 
 
@@ -161,6 +162,10 @@ class Loop:
             self.is_differentiating = True
             try:
                 yield from differentiate(forward.live, roots)
+            except GeneratorExit as closing:
+                if _OF_ANOMALY_MODE in str(closing.__context__):
+                    self._broken_off(target, roots)
+                raise
             finally:
                 self.is_differentiating = False
             self._add_pass(target, roots, differentiated=True)
@@ -168,12 +173,24 @@ class Loop:
             if (self.iterations.done and not self._updates_show) or self._ledger.is_known_bad(self._phase):
                 self._ledger.examine(self._phase, is_final=False)
 
+    def _broken_off(self, target: Target, roots: list[Tensor]) -> None:
+        """`detect_anomaly` has stopped the pass at a NaN. Only a replay shows what that would have reached."""
+        self.is_differentiating = False
+        self._add_pass(target, roots, differentiated=True)
+        last = self._phase.passes[-1]
+        self._ledger.wait_for(last.transfer)
+        last.is_traced = False
+        self._phase.findings = findings = self._ledger.inquiry.examine_crash(last, None)
+        last.take_gradients_from(findings.trace or Trace())
+        self._end_without_optimizer()
+
     def _target(self, roots: list[Tensor], gradients: Any) -> Target:
         if within := self.forward.open:
             within.passes += 1
             return Target(([], None), STACKS.here(), True, within, within.passes)
-        origin = self.forward.tape.origin
-        return Target(TENSORS.replace((roots, gradients), lambda each: origin(each) or Given(each)), STACKS.here())
+        tape = self.forward.tape
+        stand_ins = TENSORS.replace((roots, gradients), lambda t: tape.origin(t) or Given(t, maker=tape.maker_of(t)))
+        return Target(stand_ins, STACKS.here())
 
     def _before_backward(self, roots: list[Tensor]) -> None:
         if "cuda" in devices_in_use() and torch.cuda.is_current_stream_capturing():

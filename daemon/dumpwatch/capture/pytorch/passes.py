@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import format
 from ..records import Series
+from ..trace import Trace
 from . import measure
 from .measure import Tensor, Transfer
 from .replay import Target
@@ -130,6 +131,15 @@ class Pass:
     def gradient_norms(self, group: Group) -> array[float]:
         """With the loss scale."""
         return self._gradients.of(group, self.transfer)
+
+    def take_gradients_from(self, trace: Trace) -> None:
+        """For a pass that was broken off. All that is known of a gradient is that a replay made it non-finite."""
+        for group in self.groups:
+            norms = self.gradient_norms(group)
+            for at, name in enumerate(group.names):
+                bad = [value for value in trace.gradients.get(name, ()) if not value.is_finite]
+                has_nan = any(value.statistics[0] > 0 for value in bad)
+                norms[at] = math.nan if has_nan else math.inf if bad else format.NOT_MEASURED
 
     def true_norms(self, group: Group) -> array[float]:
         """As they are written: without the loss scale, and with no row for a weight that is frozen just now."""

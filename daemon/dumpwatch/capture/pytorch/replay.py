@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..records import Stack
 from ..rewind import Irreversible, Rewind, Undo
-from ..trace import Trace
+from ..trace import Site, Trace
 from . import circumstances
 from .backward import Backward, graph_of, leaves_of
 from .gate import GATE, Steps
@@ -54,6 +54,10 @@ class Replay(Tracer):
         self._twins: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
         self._results: dict[int, list[Tensor]] = {}
+        self._sought: list[Tensor] = []
+        """The tensors that left the running call by a side door, such as a forward hook."""
+        self._remade: dict[int, Tensor] = {}
+        """By their ids: what the replay has computed in their place."""
         self._undo: list[Undo] = []
         self._passes_left = 0
 
@@ -76,7 +80,11 @@ class Replay(Tracer):
 
     def _replay(self, target: Target, rewind: Rewind) -> None:
         calls = target.calls()
-        _refuse_what_has_changed([each for call in calls for each in STAND_INS.find(call.arguments)])
+        stand_ins = [each for call in calls for each in STAND_INS.find(call.arguments)]
+        _refuse_what_has_changed(stand_ins)
+        escaped = [
+            each for each in (*stand_ins, *STAND_INS.find(target.roots)) if isinstance(each, Given) and each.maker
+        ]
         if not calls:
             raise Irreversible("the calls that made the loss were not seen")
         for scope in {call.scope for call in calls if call.scope}:
@@ -84,9 +92,10 @@ class Replay(Tracer):
         self._passes_left = target.turn if target.within else 0
         with contextlib.suppress(_Reached):
             for call in calls:
+                self._sought = [each.tensor for each in escaped if each.maker is call]
                 self._call(call, rewind)
             roots, gradients = STAND_INS.replace(target.roots, self._resolve)
-            self._results = {}
+            self._results, self._remade, self._sought = {}, {}, []
             if target.differentiates:
                 with self._as_the_job(target.stack, rewind):
                     torch.autograd.backward(roots, gradients)
@@ -105,12 +114,19 @@ class Replay(Tracer):
     def _resolve(self, stand_in: Made | Given) -> Tensor:
         if isinstance(stand_in, Made):
             return self._results[stand_in.call.number][stand_in.index]
-        return stand_in.tensor.clone() if stand_in.is_copy else stand_in.tensor
+        tensor = self._remade.get(id(stand_in.tensor), stand_in.tensor)
+        return tensor.clone() if stand_in.is_copy else tensor
+
+    def tag(self, tensor: Tensor, site: Site) -> None:
+        super().tag(tensor, site)
+        self._remade.update({id(each): tensor for each in self._sought if _is_the_same_result(each, tensor)})
 
     @contextlib.contextmanager
     def _as_the_job(self, stack: Stack, rewind: Rewind) -> Iterator[None]:
         STACKS.boundary, STACKS.beyond = sys._getframe(2), stack
-        with GATE.replaying(), _disable_current_modes(), _eagerly(), _Guard(self._undo), rewind.watching():
+        # Anomaly mode would stop at the very value that is looked for. It is switched off at once, and put back after.
+        lenient = torch.autograd.set_detect_anomaly(False)
+        with lenient, GATE.replaying(), _disable_current_modes(), _eagerly(), _Guard(self._undo), rewind.watching():
             yield
 
     # Twins
@@ -168,6 +184,14 @@ def _drop_gradient(twin: Tensor) -> None:
     """It has been measured, and the job's own gradients still take their room."""
     with unnoticed():
         twin.grad = None
+
+
+def _is_the_same_result(old: Tensor, new: Tensor) -> bool:
+    """It goes by the values, since a replay's autograd nodes are numbered otherwise under autocast."""
+    if not (new.requires_grad and all(is_plain(each) and each.layout == torch.strided for each in (old, new))):
+        return False
+    alike = (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
+    return alike and torch.allclose(old.detach(), new.detach(), rtol=0, atol=0, equal_nan=True)
 
 
 def _refuse_what_has_changed(stand_ins: list[Made | Given]) -> None:

@@ -6,6 +6,7 @@ whatever leads to neither is freed at once, with the batch that it holds.
 
 from __future__ import annotations
 
+import collections
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -24,6 +25,8 @@ MAX_MODULE_CALLS = 8
 MAX_CALLS = 20_000
 """Past both of the first two, or past this, the tape forgets whence the tensors without a gradient came."""
 
+_next_node = torch.autograd._get_sequence_nr
+
 
 class Made:
     """Stands for a result of an earlier call. `writer` is a later one that changed it through a view."""
@@ -35,13 +38,16 @@ class Made:
 
 
 class Given:
-    """Stands for a tensor that no taped call made, such as the batch. It is held."""
+    """Stands for a tensor that no taped call returned, such as the batch. It is held.
 
-    __slots__ = ("is_copy", "tensor", "version")
+    `maker` is the module's call that computed it and left it in an attribute or gave it to a hook, if there is one.
+    """
 
-    def __init__(self, tensor: Tensor, is_copy: bool = False) -> None:
+    __slots__ = ("is_copy", "maker", "tensor", "version")
+
+    def __init__(self, tensor: Tensor, is_copy: bool = False, maker: Call | None = None) -> None:
         self.tensor = tensor.detach().clone() if is_copy else tensor
-        self.version, self.is_copy = version(self.tensor), is_copy
+        self.version, self.is_copy, self.maker = version(self.tensor), is_copy, maker
 
 
 STAND_INS = Nesting((Made, Given), (torch.nn.Module, torch.optim.Optimizer, torch.Tensor))
@@ -49,12 +55,14 @@ STAND_INS = Nesting((Made, Given), (torch.nn.Module, torch.optim.Optimizer, torc
 
 class Call:
     __slots__ = (
+        "__weakref__",
         "arguments",
         "changed",
         "circumstances",
         "function",
         "module",
         "needs_grad",
+        "nodes",
         "number",
         "passes",
         "scope",
@@ -68,6 +76,8 @@ class Call:
         """What gives the module whose call this is. A result that the job keeps must not keep a whole model."""
         self.scope: Scope | None = None
         self.needs_grad = False
+        self.nodes = range(0)
+        """The numbers of the autograd nodes that a module's call made."""
         self.passes = 0
         """The backward passes that have begun inside it."""
         self.changed: list[int] = []
@@ -87,6 +97,8 @@ class Tape:
         self._origins: ByIdentity[Made] = ByIdentity()
         self._numbers = itertools.count()
         self._calls = self._module_calls = self._held_bytes = 0
+        self._recent: collections.deque[weakref.ref[Call]] = collections.deque(maxlen=MAX_MODULE_CALLS)
+        """The modules' calls that made autograd nodes."""
         self.latest: Call | None = None
         """Of those that lead to a gradient. If the job dies in its forward pass, this is what can be replayed."""
 
@@ -97,6 +109,13 @@ class Tape:
             return made
         base = self._origins.get(tensor._base) if tensor._base is not None else None
         return Made(made.call, made.index, now, base.writer or base.call) if base and base.version == now else None
+
+    def maker_of(self, tensor: Tensor) -> Call | None:
+        """For a tensor without an origin: the module's call in which its autograd node was made."""
+        if not tensor.requires_grad or (node := tensor.grad_fn) is None:
+            return None
+        calls = (each() for each in self._recent)
+        return next((call for call in calls if call and node._sequence_nr() in call.nodes), None)
 
     def begin(
         self,
@@ -127,6 +146,7 @@ class Tape:
         circumstances = Circumstances(True, scope, (*arguments[0], *arguments[1].values()))
         begun = self.begin(None, arguments, circumstances, stack, copied)
         begun.call.module, begun.call.scope = weakref.ref(module) if scope.has_weights else lambda: module, scope
+        begun.call.nodes = range(first := _next_node(), first)
         if scope.trains and torch.is_grad_enabled():
             self.latest = begun.call
         return begun
@@ -144,6 +164,10 @@ class Tape:
             base = inputs[at]._base
             if base is not None and (made := self._origins.get(base)) and made.version == versions[at]:
                 self._origins.put(base, Made(made.call, made.index, version(base), call))
+        if call.module:
+            call.nodes = range(call.nodes.start, _next_node())
+        if call.nodes:
+            self._recent.append(weakref.ref(call))
         if call.needs_grad:
             self.latest = call
 
@@ -164,12 +188,13 @@ class Tape:
         """Forget the calls, or those before a mark: the weights that they used are gone."""
         self._origins.clear() if since is None else self._origins.keep(lambda made: made.call.number > since)
         self._calls = self._module_calls = self._held_bytes = 0
+        self._recent.clear()
         self.latest = None
 
     def _hold(self, tensor: Tensor, copy: bool) -> Given:
         if not isinstance(tensor, torch.nn.Parameter) and not tensor.is_nested:
             self._held_bytes += tensor.numel() * tensor.element_size()
-        return Given(tensor, copy)
+        return Given(tensor, copy, self.maker_of(tensor))
 
     def _forget_constants(self) -> None:
         """An evaluation or a rollout that keeps its results would otherwise keep all its batches too."""
@@ -194,5 +219,6 @@ def leading_to(calls: Iterable[Call], arguments: Any = ()) -> list[Call]:
 
 
 def _makers(arguments: Any) -> list[Call]:
-    made = [each for each in STAND_INS.find(arguments) if isinstance(each, Made)]
-    return [call for each in made for call in (each.call, each.writer) if call]
+    found = STAND_INS.find(arguments)
+    calls = [(each.call, each.writer) if isinstance(each, Made) else (each.maker,) for each in found]
+    return [call for own in calls for call in own if call]

@@ -32,7 +32,9 @@ def judge(look: Look, trace: Trace) -> None:
         hits = sum(len(root.rows) for root in roots)
         # Prefer an origin at an operator's output to a bad input that had no effect.
         first = min(roots, key=lambda root: (root.usual, not trace.output[root.named], root.row))
-        if family == "skipped" and not _may_have_spoilt_the_loss(look, trace, outcome, first):
+        if family == "skipped" and not (
+            outcome.cost_the_step() or _may_have_spoilt_the_loss(look, trace, outcome, first)
+        ):
             _skip(look, trace, outcome, first, hits)
         elif family == "skipped":
             at = _record(look, trace, outcome, "unknown", first, hits)
@@ -101,6 +103,8 @@ def _ending(trace: Trace, outcome: Outcome, family: Family, root: Root) -> str:
     def name(row: int) -> str:
         return trace.graph.display_name(trace.id_list[row])
 
+    if family == "unknown" and root.in_gradients and outcome.cost_the_step():
+        return ", and the job gave up that step's update"
     if family == "zeros":
         call = turned_to_zeros(trace, root)
         wrong = ", so the results are wrong" if call is not None and trace.traits[call] & INVERTS else ""

@@ -34,6 +34,7 @@ from dumpwatch.roles import (
     IS_PARAMETER,
     IS_SCALE,
     UPDATE,
+    Fact,
 )
 from dumpwatch.table import NAN, NEG_INF, NON_FINITE
 
@@ -92,6 +93,8 @@ class Outcome:
         self.loss_shown = bool((marks & IS_LOSS).any())
         self.scale = loss_scale(trace.rows["max"][marks & IS_SCALE != 0].tolist())
         self.scaled = self.scale is not None or trace.graph.is_scaled()
+        self.skipped = not trace.present.isdisjoint(trace.graph.facts(Fact.SKIPPED))
+        """Whether the step itself says that an update was not applied."""
         graphs = trace.calls.graph[trace.ids]
         self._graphs = graphs
         self._with_loss = set(graphs[marks & (IS_LOSS | FROM_GRAPH) == IS_LOSS | FROM_GRAPH].tolist())
@@ -118,20 +121,27 @@ class Outcome:
     def expects_skip(self, root: Root, period: int) -> bool:
         """Whether there is a sign that overflowed gradients are thrown away. `period` is the steps to an update."""
         trace = self._trace
-        if self.scaled or root.checked:
+        if self.scaled or root.checked or self.skipped:
             return True
         if trace.shows.updates_may_be_hidden:
             return period == 1 or self._starts_scaled()
         kept = (trace.marks[root.rows] & IS_PARAMETER).any()  # in an accumulator
         return self.weights_after and not kept and (self.loss_shown or trace.shows.has_edges)
 
+    def cost_the_step(self) -> bool:
+        """Whether the update was given up with no loss scaler at work. A job in float16 may have one of its own."""
+        return self.skipped and not self.scaled and not self._has_float16()
+
+    def _has_float16(self) -> bool:
+        layouts = self._trace.calls.catalog.layouts
+        return any(layouts[i].dtype == "float16" for i in np.unique(self._trace.rows["layout"]).tolist())
+
     def _starts_scaled(self) -> bool:
         """Where the loss is not recorded, a scaler shows in the size of the first gradient of a float16 model."""
-        rows, layouts = self._trace.rows, self._trace.calls.catalog.layouts
-        first = rows[np.argmax(self._trace.marks & BACKWARD != 0)]
+        first = self._trace.rows[np.argmax(self._trace.marks & BACKWARD != 0)]
         infinite = first["flags"] & NON_FINITE and not first["flags"] & NAN
         large = infinite or np.fmax(-first["min"], first["max"]) >= SCALED_GRADIENT
-        return bool(large) and any(layouts[i].dtype == "float16" for i in np.unique(rows["layout"]).tolist())
+        return bool(large) and self._has_float16()
 
     def may_yet_be_harmless(self, root: Root) -> bool:
         """In a step that is not over. A guard may always follow, but without a graph it would never be known as one."""
