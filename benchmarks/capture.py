@@ -1,123 +1,168 @@
 """What `dumpwatch capture` costs a PyTorch job, beside msprobe and `detect_anomaly`. Needs DUMPWATCH_TORCH_PYTHON.
 
-The jobs take turns of 29 steps, which is the period of the capture's surveys, so a drifting machine slows all of
-them alike. Each figure is the median of the ratios of those turns.
+A job with the capture and one without take turns step by step, so a drifting machine slows both alike. They are timed
+over whole periods of the capture's surveys, once the early steps are behind them. Two measurements run at a time, but
+the delays are taken alone.
 """
 
 import contextlib
+import itertools
 import os
+import socket
 import statistics
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+import dumpwatch
 from benchmarks.harness import COMMAND, Result, peer
-from dumpwatch.capture.iterations import EARLY_STEPS, LONG_PERIOD
-from dumpwatch.capture.settings import Settings
+from dumpwatch.capture.iterations import EARLY_STEPS, FIRST_SURVEYS, LONG_PERIOD
 
 JOB = Path(__file__).parent / "peers/capture_job.py"
 MODELS = {"transformer": "GPT-2", "resnet": "ResNet-20", "mlp": "MLP"}
-SIZES = {"large": (0.02, 7), "small": (0.10, 25)}
-"""The share that may be added, and the number of turns."""
+SIZES = {"large": (0.02, 2), "small": (0.10, 6)}
+"""The share that may be added, and the number of periods."""
 PEERS = {"msprobe": "msprobe", "anomaly": "`detect_anomaly`"}
-# Whether the allocator returns memory to the system differs between two equal processes, by several percent of a step.
-STEADY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25), "OMP_NUM_THREADS": "1"}
-EXACT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 16), "OMP_NUM_THREADS": "1"}
-"""For memory: every tensor goes back to the system when it is freed, so the peak is that of the tensors."""
+WATCHER_SECONDS = 1.0
+"""For it to catch up with the first steps. It has started while the job imported PyTorch."""
 
 
-class Job(contextlib.AbstractContextManager):
-    def __init__(self, model, size, way, scratch, variables=STEADY, prefix=()):
-        self.folder = scratch / f"{model}_{size}_{way}_{time.monotonic_ns()}"
-        environment = Settings(str(self.folder)).environment() if way in ("capture", "waits") else os.environ
-        prefix = [self.folder if each is None else each for each in prefix]
+class Answer(NamedTuple):
+    seconds: float
+    peak: float = 0
+    memory: float = 0
+    waits: float = 0
+
+
+class Server(contextlib.AbstractContextManager):
+    """Starts the jobs of one model. With `folder`, it runs under the command."""
+
+    def __init__(self, model, scratch, folder=None):
+        self.name, self.address = MODELS[model], scratch / f"{model}{time.monotonic_ns()}"
+        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(dumpwatch.__file__).parent.parent)}
         self.process = subprocess.Popen(
-            [*prefix, peer("TORCH"), JOB, model, size, way, self.folder],
-            env={**environment, **variables},
+            [*([*COMMAND, "capture", folder, "--"] if folder else []), peer("TORCH"), JOB, model, self.address],
+            env={**os.environ, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if prefix else subprocess.DEVNULL,
+            stderr=subprocess.PIPE if folder else subprocess.DEVNULL,
             text=True,
         )
+        self._lock, self._is_ready = threading.Lock(), False
 
-    def ask(self, request):
-        print(request, file=self.process.stdin, flush=True)
-        return [float(word) for word in self.process.stdout.readline().split()]
+    def connect(self):
+        with self._lock:
+            self._is_ready = self._is_ready or bool(self.process.stdout.readline())
+            print(file=self.process.stdin, flush=True)
+            (line := socket.socket(socket.AF_UNIX)).connect(str(self.address))
+            return line
 
     def __exit__(self, *_):
         self.process.communicate()
+
+
+class Job(contextlib.AbstractContextManager):
+    def __init__(self, server, size, way, allocation="steady"):
+        self.folder = server.address.with_name(f"{way}{time.monotonic_ns()}")
+        self._line = server.connect()
+        self._answers = self._line.makefile()
+        self._line.sendall(f"{size} {way} {self.folder} {allocation}\n".encode())
+
+    def tell(self, request):
+        """Gives nothing if the job has died, as where msprobe is not installed."""
+        with contextlib.suppress(ConnectionError):
+            self._line.sendall(f"{request}\n".encode())
+            return [float(word) for word in self._answers.readline().split()]
+        return []
+
+    def train(self, steps):
+        return Answer(*answer) if (answer := self.tell(steps)) else None
+
+    def __exit__(self, *_):
+        with self._line, self._answers, contextlib.suppress(OSError):
+            self._line.shutdown(socket.SHUT_WR)
+            self._answers.read()
 
     def bytes(self):
         return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
 
 
-def cpu_time(model, size, scratch, peers=PEERS):
-    limit, turns = SIZES[size]
-    with Job(model, size, "plain", scratch) as plain, Job(model, size, "capture", scratch) as captured:
-        first = [job.ask(EARLY_STEPS + LONG_PERIOD)[0] for job in (plain, captured)]
-        times = [[job.ask(LONG_PERIOD)[0] for job in (plain, captured)] for _ in range(turns)]
-        step = statistics.median(base for base, _ in times) / LONG_PERIOD
-        added = statistics.median(ours / base for base, ours in times) - 1
-        others = []
-        for way, name in peers.items():
-            with Job(model, size, way, scratch) as job:
-                if job.ask(2):
-                    others.append(f"{name} {100 * (job.ask(3)[0] / plain.ask(3)[0] - 1):+.0f}%")
-    start = f"{first[1] - first[0]:.2f} s in the first {EARLY_STEPS + LONG_PERIOD} steps"
-    work = f"CPU time added to a {1000 * step:.0f} ms step of {MODELS[model]}"
-    return Result(work, f"{100 * added:+.1f}%; {start}", "; ".join(others), f"{limit:.0%}", added <= limit)
+def cpu_time(server, size):
+    limit, periods = SIZES[size]
+    with Job(server, size, "plain") as plain, Job(server, size, "capture") as captured:
+        jobs, steps = (plain, captured), periods * LONG_PERIOD
+        for job in jobs:
+            job.train(f"{EARLY_STEPS} brief")
+        clocks = [[job.train(1).seconds for job in jobs] for _ in range(steps + 2)][1:]
+    base, ours = ([b - a for a, b in itertools.pairwise(own)] for own in zip(*clocks, strict=True))
+    step, added = statistics.mean(base), sum(ours) / sum(base) - 1
+    # The spread of the ordinary steps' differences, which leaves out the surveys, says how sure the figure is.
+    lower, _, upper = statistics.quantiles(b - a for a, b in zip(base, ours, strict=True))
+    error = (upper - lower) / 1.35 / steps**0.5 / step
+    others = []
+    for way, name in PEERS.items():
+        with Job(server, size, way) as job:
+            if before := job.train(1):
+                others.append(f"{name} {100 * ((job.train(2).seconds - before.seconds) / 2 / step - 1):+.0f}%")
+    work = f"CPU time added to a {1000 * step:.0f} ms step of {server.name}"
+    return Result(work, f"{100 * added:+.1f}% ± {100 * error:.1f}", "; ".join(others), f"{limit:.0%}", added <= limit)
 
 
-def peak_memory(model, scratch):
+def peak_memory(server):
     peaks = {}
     for way in ("plain", "capture", *PEERS):
-        with Job(model, "large", way, scratch, EXACT) as job:
-            peaks[way] = (job.ask(3 if way in PEERS else 16) or [0, 0])[1]
-    more = {way: peak / peaks["plain"] - 1 for way, peak in peaks.items() if peak}
+        with Job(server, "large", way, "exact") as job:
+            # The capture's first step is traced, the next ones are surveys, and the last two are ordinary.
+            steps = [2, f"{FIRST_SURVEYS - 2} brief", 2] if way in ("plain", "capture") else [2]
+            if answer := [job.train(each) for each in steps][-1]:
+                peaks[way] = answer.peak
+    more = {way: peak / peaks["plain"] - 1 for way, peak in peaks.items()}
     others = "; ".join(f"{name} {100 * more[way]:+.1f}%" for way, name in PEERS.items() if way in more)
-    work = f"peak memory of {MODELS[model]}, {peaks['plain'] / 1000:.0f} MB"
+    work = f"peak memory of {server.name}, {peaks['plain'] / 1000:.0f} MB"
     return Result(work, f"{100 * more['capture']:+.1f}%", others, "2%", more["capture"] <= 0.02)
 
 
-def waits(scratch):
+def waits(servers):
     counts = []
-    for model in MODELS:
-        with Job(model, "small", "waits", scratch) as job:
-            job.ask(1)
-            counts += [job.ask(1)[3] for _ in range(2 * LONG_PERIOD)]
+    for server in servers:
+        with Job(server, "small", "waits") as job:
+            job.train(1)
+            counts += [job.train("1 brief").waits for _ in range(LONG_PERIOD)]
     work = "waits for the device in a healthy step, with its events simulated"
     return Result(work, f"{max(counts):.0f}", "", "1", 0 < max(counts) <= 1)
 
 
-def growth(scratch):
-    with Job("mlp", "tiny", "capture", scratch) as job:
-        before, after = job.ask(10_000)[2], job.ask(90_000)[2]
+def growth(server):
+    with Job(server, "tiny", "capture") as job:
+        before, after = job.train(10_000).memory, job.train(90_000).memory
     return Result(
         "memory gained from step 10,000 to 100,000", f"{after - before:.0f} kB", "", "flat", after - before < 1000
     )
 
 
-def disk(scratch):
-    with Job("transformer", "deep", "capture", scratch) as job, Job("transformer", "deep", "msprobe", scratch) as other:
-        job.ask(EARLY_STEPS)
-        time.sleep(0.5)
-        first = job.bytes()
-        job.ask(7 * LONG_PERIOD)
-        baseline = other.ask(2) and f"msprobe {other.bytes() / 2000:,.0f} kB"
-    each = (job.bytes() - first) / (7 * LONG_PERIOD)
-    ours = f"{each / 1000:.2f} kB; {first / 1e6:.1f} MB in the first {EARLY_STEPS} steps"
-    return Result("disk for a step of 304 weights", ours, baseline or "", "2 kB", each <= 2000)
+def disk(server):
+    with Job(server, "deep", "capture") as early, Job(server, "deep", "capture") as whole:
+        early.train(EARLY_STEPS)
+        whole.train(EARLY_STEPS + (steps := 2 * LONG_PERIOD))
+    with Job(server, "deep", "msprobe") as other:
+        baseline = f"msprobe {other.bytes() / 1000:,.0f} kB" if other.train(1) else ""
+    each = (whole.bytes() - early.bytes()) / steps
+    ours = f"{each / 1000:.2f} kB; {early.bytes() / 1e6:.1f} MB in the first {EARLY_STEPS} steps"
+    return Result("disk for a step of 304 weights", ours, baseline, "2 kB", each <= 2000)
 
 
 def delay(model, scratch):
-    with Job(model, "large", "command", scratch, prefix=[*COMMAND, "capture", None, "--"]) as job:
-        job.ask(20)
-        time.sleep(3)  # the watcher has started
-        ended, replay = job.ask("nan")
-        assert any("capture_job.py:" in line for line in job.process.stderr), "no incident was printed"
+    with Server(model, scratch, scratch / f"delay_{model}") as server, Job(server, "large", "command") as job:
+        job.train(f"{FIRST_SURVEYS + 2} brief")
+        time.sleep(WATCHER_SECONDS)
+        ended, replay = job.tell("nan")
+        assert any("capture_job.py:" in line for line in server.process.stderr), "no incident was printed"
         seconds = time.time() - ended - replay
-    work = f"from a bad step of {MODELS[model]} to the printed incident with its line"
+    work = f"from a bad step of {server.name} to the printed incident with its line"
     return Result(work, f"{seconds:.2f} s, and {replay:.1f} s of replay", "", "1 s, and the replay", seconds < 1)
 
 
@@ -125,9 +170,15 @@ def run(scratch: Path) -> Iterator[Result]:
     if not peer("TORCH"):
         yield Result("the capture", "DUMPWATCH_TORCH_PYTHON is not set")
         return
-    yield from (cpu_time(model, size, scratch) for size in SIZES for model in MODELS)
-    yield waits(scratch)
-    yield from (peak_memory(model, scratch) for model in MODELS)
-    yield growth(scratch)
-    yield disk(scratch)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        servers = transformer, _, mlp = [stack.enter_context(Server(model, scratch)) for model in MODELS]
+        longest = pool.submit(growth, mlp)
+        figures = [
+            *(pool.submit(cpu_time, server, size) for size in SIZES for server in servers),
+            pool.submit(waits, servers),
+            *(pool.submit(peak_memory, server) for server in servers),
+            longest,
+            pool.submit(disk, transformer),
+        ]
+        yield from (each.result() for each in figures)
     yield from (delay(model, scratch) for model in MODELS)

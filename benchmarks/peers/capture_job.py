@@ -1,24 +1,34 @@
-"""Run by PyTorch's Python: `capture_job.py MODEL SIZE WAY FOLDER` trains as it is told on its standard input.
+"""Run by PyTorch's Python: `capture_job.py MODEL SOCKET` serves training jobs, each in a fork that shares its imports.
 
-Each line asks for a number of steps, and is answered with their CPU seconds (of all threads), the peak and the present
-memory in kB, and how often the capture waited for the device. The line `nan` makes one bad step, and is answered with
-the time at which its backward pass ended and the seconds that the rest of the step took, with the replay.
+A connection's first line is `SIZE WAY FOLDER ALLOCATION`. Each later one asks for a number of steps, with `brief` after
+it for a batch of one row. The answer has the job's CPU seconds so far (of all threads), its peak and present memory in
+kB, and how often the capture waited for the device. The line `nan` makes one bad step, and is answered with the time at
+which its backward pass ended and the seconds that the rest of the step took, with the replay.
 """
 
 import contextlib
+import ctypes
+import gc
 import itertools
 import json
 import os
 import re
+import signal
+import socket
 import sys
 import time
 from pathlib import Path
 
 import torch
+import torch._dynamo  # every optimizer imports it
 from torch import nn
 from torch.nn import functional as F
 
-kind, size, way, folder = sys.argv[1:]
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+kind, address = sys.argv[1:]
+if kind == "transformer":
+    from transformers import GPT2Config, GPT2LMHeadModel
 torch.set_num_threads(1)
 torch.manual_seed(0)
 
@@ -37,12 +47,10 @@ class Residual(nn.Module):
 
 def transformer():
     """GPT-2. With 25 layers it has 304 weights."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     layers, width, rows, length = {"large": (6, 256, 4, 128), "small": (6, 64, 2, 48), "deep": (25, 32, 1, 16)}[size]
     config = GPT2Config(vocab_size=1000, n_positions=128, n_embd=width, n_layer=layers, n_head=4, use_cache=False)
     model, data = GPT2LMHeadModel(config), torch.randint(1000, (64, rows, length))
-    return model, lambda at: model(data[at % 64], labels=data[at % 64]).loss
+    return model, lambda at: model(batch := data[at % 64, :most], labels=batch).loss
 
 
 def resnet():
@@ -53,15 +61,15 @@ def resnet():
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
     model = nn.Sequential(nn.Conv2d(3, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU(), *blocks, *ends)
     x, y = torch.randn(8, rows, 3, 32, 32), torch.randint(10, (8, rows))
-    return model, lambda at: F.cross_entropy(model(x[at % 8]), y[at % 8])
+    return model, lambda at: F.cross_entropy(model(x[at % 8, :most]), y[at % 8, :most])
 
 
 def mlp():
-    width, rows = {"large": (1024, 1536), "small": (512, 256), "tiny": (16, 8)}[size]
-    hidden = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU())]
+    layers, width, rows = {"large": (3, 1024, 1536), "small": (3, 512, 256), "tiny": (0, 16, 8)}[size]
+    hidden = [layer for _ in range(layers) for layer in (nn.Linear(width, width), nn.ReLU())]
     model = nn.Sequential(*hidden, nn.Linear(width, 10))
     x, y = torch.randn(4, rows, width), torch.randint(10, (4, rows))
-    return model, lambda at: F.cross_entropy(model(x[at % 4]), y[at % 4])
+    return model, lambda at: F.cross_entropy(model(x[at % 4, :most]), y[at % 4, :most])
 
 
 class Device:
@@ -121,11 +129,37 @@ def bad_step(at):
     return ended[0], time.time() - ended[0]
 
 
-answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
+def connection():
+    """Returns only in a fork. Each line of the standard input announces a connection, and the server ends with it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(address)
+        server.listen()
+        print("ready", flush=True)
+        os.dup2(2, 1)
+        gc.freeze()
+        while sys.stdin.readline():
+            accepted, _ = server.accept()
+            if not os.fork():
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                return accepted.makefile("r"), accepted.makefile("w")
+            accepted.close()
+    os._exit(0)
+
+
+requests, answers = connection()
+size, way, folder, allocation = requests.readline().split()
+# Whether the allocator returns memory to the system differs between two equal processes, by several percent of a step.
+# So for time it never does. For memory it always does, so that the peak is that of the tensors.
+ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16 if allocation == "exact" else 1 << 25)
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 17 if allocation == "exact" else 1 << 30)
 around = {"anomaly": lambda: torch.autograd.set_detect_anomaly(True), "msprobe": msprobe_step}.get(
     way, contextlib.nullcontext
 )
+if way in ("capture", "waits"):
+    from dumpwatch import capture
+
+    capture.start(folder)
 if way == "waits":
     count_waits()
 if way == "msprobe":
@@ -135,15 +169,17 @@ if way == "msprobe":
     Path(f"{folder}.json").write_text(json.dumps(settings))
     debugger = PrecisionDebugger(config_path=f"{folder}.json")
 model, loss_of = globals()[kind]()
-optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-done = 0
-for line in sys.stdin:
-    if line.strip() == "nan":
+optimizer = torch.optim.SGD(model.parameters(), 1e-4) if size == "tiny" else torch.optim.AdamW(model.parameters(), 1e-4)
+done, most = 0, None
+for line in requests:
+    request, *options = line.split()
+    most, Device.waits = 1 if "brief" in options else None, 0
+    if request == "nan":
         print(*bad_step(done), file=answers, flush=True)
         continue
-    began, Device.waits = time.process_time(), 0
-    for done in range(done + 1, done + 1 + int(line)):  # noqa: B020
+    for done in range(done + 1, done + 1 + int(request)):  # noqa: B020
         step(done)
-    seconds, status = time.process_time() - began, Path("/proc/self/status").read_text()
+    seconds, status = time.process_time(), Path("/proc/self/status").read_text()
     peak, now = (re.search(rf"{name}:\s*(\d+)", status)[1] for name in ("VmHWM", "VmRSS"))
     print(seconds, peak, now, Device.waits, file=answers, flush=True)
+os._exit(0)  # the capture writes what it holds, and PyTorch need not be unloaded
