@@ -77,6 +77,6 @@ def _rebuilt(value: Any, parts: list[Any]) -> Any:
         for key, part in zip(list(value) if isinstance(value, dict) else range(len(value)), parts):
             twin[key] = part
         return twin
-    twin = types.SimpleNamespace() if type(value) is types.SimpleNamespace else object.__new__(type(value))
-    vars(twin).update(zip(vars(value), parts))
-    return twin
+    other = types.SimpleNamespace() if type(value) is types.SimpleNamespace else object.__new__(type(value))
+    vars(other).update(zip(vars(value), parts))
+    return other
