@@ -6,6 +6,7 @@ import os
 import shutil
 import zlib
 from array import array
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from tests.pruning.test_pruning import Kept
 from tests.support.captured import Rows
 from tests.support.kit import Dump
 from tests.support.live import Live, checked, findings
+from tests.support.samples import unpack
 
 GRADIENTS = tuple(Series(Key("Gradient", f"w{at}.grad"), "float32", (4,), role="weight_gradient") for at in range(3))
 WEIGHTS = tuple(
@@ -90,6 +92,24 @@ def test_every_number_comes_back_with_its_meaning(tmp_path_factory, steps):
         finite = {at: value for at, value in rows.of(node, statistic).items() if not math.isnan(value)}
         assert finite == {at: value for at, value in there.items() if math.isfinite(value)}
     assert list(rows.of("w1.no_gradient")) == [at for at, s in enumerate(steps) if s[1][1] == format.NO_GRADIENT]
+
+
+def test_a_stored_capture_of_format_1_opens_whole(tmp_path):
+    """Two launches of a real job, with its script and its own log. Never write it again; add a file per format."""
+    stored = unpack(Path(__file__).with_name("format_1.tar.xz"), tmp_path)
+    for number in (0, 1):
+        rows, told = Rows(stored / "run", launch=number), json.loads((stored / f"told_{number}.json").read_text())
+        sound = [each for each in told if math.isfinite(each[1])]
+        assert list(rows.of("loss")) == [each[0] for each in told]
+        ours = [[at, rows.of("loss")[at], rows.gradient_norms()[at]] for at, *_ in sound]
+        assert np.array(ours) == pytest.approx(np.array(sound), rel=1e-5)
+    assert (list(rows.of(r"mse_loss\.0\.backward")), set(rows.of("loss_scale").values())) == ([8, 9], {1024})
+    status = checked(stored / "run")
+    (incident,) = (each for each in status.incidents if each.kind == "non_finite")
+    assert (status.has_gaps, status.checked.iterations) == (False, 32)
+    assert (incident.execution, incident.iteration, incident.source) == (0, 12, "train.py:22")
+    assert incident.location == "In sample 3 of 8 (counting from 0)."
+    assert any("step8.pt, saved after iteration 7" in sentence for sentence in incident.story)
 
 
 def test_a_file_that_is_cut_anywhere_gives_the_whole_steps_before_the_cut(tmp_path):

@@ -2,9 +2,12 @@
 
 import math
 import os
+from array import array
 from pathlib import Path
 from typing import NamedTuple
 
+from dumpwatch.capture import facts, format, launch, records
+from dumpwatch.capture.encoder import Encoder
 from tests.support import streamed
 from tests.support.dump_files import DEFAULT_HEADER, TIME, call, dump_json, probed, statistic_line
 from tests.support.kit import Dump, npy
@@ -75,4 +78,22 @@ def tape(root, step):
     return streamed.append(root, step.rank, step.launch, step.iteration, step.time, step.value)
 
 
-WRITERS = (mindspore_tensors, mindspore_statistics, msprobe_ranks, msprobe_processes, plain, tape)
+_CAPTURES = {}
+"""By the run, the launch and the rank: its folder, the launch's identity, and the encoder of each part."""
+
+
+def capture(root, step):
+    """A part holds up to three steps."""
+    if (key := (root, step.launch, step.rank)) not in _CAPTURES:
+        _CAPTURES[key] = (*launch.claim(str(root), step.rank, launch.job_mark(1)), {})
+    folder, identity, encoders = _CAPTURES[key]
+    record = records.Step()
+    record.add(records.Place.LOSS, (facts.loss(0),), format.VALUE, array("d", [step.value]))
+    record.facts[facts.of_optimizer("applied", 0)] = 1
+    record.iteration, record.time = step.iteration, step.time
+    head = b"" if (part := step.iteration // 3) in encoders else format.HEAD + identity + b"\n"
+    first, encoder = encoders.setdefault(part, (step.iteration, Encoder()))
+    return _put(Path(folder, f"from_{first}", format.FILE), head + encoder.encode(record)[0], step.time, "ab")
+
+
+WRITERS = (mindspore_tensors, mindspore_statistics, msprobe_ranks, msprobe_processes, plain, tape, capture)
