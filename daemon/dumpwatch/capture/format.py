@@ -26,6 +26,7 @@ EXTREMES = ("min", "max")
 VALUE = ("value",)
 STATISTICS = ("nan", "pos_inf", "neg_inf", "zero", "negative", "positive", "min", "max", "mean", "abs_mean", "sd", "l2")
 """From `zero` on, only finite elements count. NaN is unknown."""
+UNKNOWN = (float("nan"),) * len(STATISTICS)
 COLUMNS = (NORM, EXTREMES, VALUE, STATISTICS)
 
 SOME = float("inf")

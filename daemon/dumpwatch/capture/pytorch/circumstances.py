@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from ..framework import Module
 from ..rewind import GlobalGenerators, Undo, container_state, generator_state
 from .measure import Tensor, version
-from .models import Module, mode_matters
+from .modules import TorchModel
 
 MAX_KEPT_BYTES = 1 << 20
 """Of the tensors that a module changes as it runs. Past this, a replay sees what the call left behind."""
@@ -58,7 +59,7 @@ class Scope:
         self.has_weights = next(outermost.parameters(), None) is not None
         self.trains = any(each.requires_grad for each in outermost.parameters())
         self._unchecked_calls = CHECKED_CALLS * any(map(_is_custom, modules))
-        modules = [module for module in modules if _is_custom(module) or mode_matters(module)]
+        modules = [module for module in modules if _is_custom(module) or TorchModel.mode_matters(module)]
         self._noted = [weakref.ref(module) for module in modules]
         self._large: list[tuple[int, str]] = []
         self._mutable: list[tuple[weakref.ref[Module], str]] = []

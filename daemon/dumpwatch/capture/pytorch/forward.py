@@ -9,15 +9,21 @@ from typing import Any, Protocol
 
 import torch
 
+from ..framework import Module
+from ..identity import ByIdentity
+from ..models import Models, kinds_of
+from ..records import Key, Stack
+from ..trace import Trace
+from ..weights import Weights
 from . import measure, operators
+from .activations import TorchOutputs
 from .circumstances import Circumstances, Scope
 from .gate import EVERYTHING, GATE, NOTHING, Steps
 from .measure import TENSORS, Tensor
-from .models import ByIdentity, Models, Module, kinds_of
+from .modules import TorchModel
 from .operators import Operator
-from .outputs import Outputs
-from .replay import Replay
-from .tape import Call, Open, Tape
+from .replay import Replay, Target
+from .tape import STAND_INS, Call, Given, Open, Tape
 from .tracer import STACKS, Tracer, narrows
 
 MAX_FINGERPRINTS = 3
@@ -46,7 +52,7 @@ class Listener(Protocol):
 class Forward:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self.tape, self.models, self.outputs = Tape(), Models(), Outputs()
+        self.tape, self.models, self.outputs = Tape(), Models(TorchModel), TorchOutputs(measure, STACKS)
         self.scopes: ByIdentity[Scope] = ByIdentity()
         self.live: Tracer | None = None
         self.replay: Replay | None = None
@@ -98,6 +104,23 @@ class Forward:
         if self.live:
             self.live.receive(name, tensors)
 
+    # What an inquiry asks for
+
+    def play(self, targets: list[Target], trace: Trace, weights: Weights, brief: bool) -> str | None:
+        self.replay = Replay(trace, self.models, weights.names(), brief)
+        try:
+            return self.replay.run(targets)
+        finally:
+            self.replay = None
+
+    def batch_of(self, target: Target) -> list[tuple[Stack, Tensor]]:
+        given = [(call, e) for call in target.calls() for e in STAND_INS.find(call.arguments) if isinstance(e, Given)]
+        batch = {id(each.tensor): (call.stack, each.tensor) for call, each in reversed(given) if _is_batch(each)}
+        return list(batch.values())[::-1]
+
+    def name_producers(self, outputs: dict[str, Key]) -> None:
+        self.outputs.producers.update(outputs)
+
     # Modules
 
     def module(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps:
@@ -125,7 +148,7 @@ class Forward:
         if trains:
             surveys = self._begin_training(module if scope.has_weights else None, tensors)
             if scope.has_weights or module._modules or self.models.knows(module):
-                interest = self.outputs.begin(self.models.of(module), surveys)
+                interest = self.outputs.watch(self.models.of(module), surveys)
         begun = None
         if GATE.tapes or trains:
             copied = [each for each in tensors if _is_cheap(each)] if self._writes_inputs.get(module) else ()
@@ -337,3 +360,9 @@ def _is_computed(operator: Operator, begun: Open, results: list[Tensor], tape: T
     floats = [each for each in begun.inputs if each.is_floating_point()]
     picks = operator.moves and not any(each.requires_grad for each in results) and not any(map(tape.origin, floats))
     return not picks or narrows(floats, results)
+
+
+def _is_batch(given: Given) -> bool:
+    tensor = given.tensor
+    unchanged = measure.version(tensor) == given.version
+    return unchanged and tensor.is_floating_point() and tensor.dim() > 0 and not tensor.requires_grad

@@ -15,18 +15,21 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import probe
+from ..framework import Optimizer
+from ..identity import ByIdentity
 from ..imports import when_imported
 from ..iterations import FIRST_SURVEYS
 from ..rewind import Irreversible
 from ..session import Session
 from ..stacks import is_running
-from . import forward, gate, models, operators
+from ..weights import parameters_of
+from . import forward, gate, modules, operators
 from .gate import GATE, Hook, Steps, intercept
 from .loop import Loop
 from .measure import TENSORS
+from .saving import holds_weights
 from .tracer import STACKS
 from .trainers import SAVERS, TRAINERS, Saver, Trainer
-from .weights import Optimizer, parameters_of
 
 MAX_LAUNCHES = 64
 """In one process. A job that makes a new model again and again, as in meta-learning, is one training."""
@@ -279,7 +282,7 @@ class Hooks:
 
     def _patch_loaders(self, iterator: Any) -> None:
         """On the class of the iterators, since a library such as Accelerate builds its own loaders."""
-        stages: models.ByIdentity[Any] = models.ByIdentity()
+        stages: ByIdentity[Any] = ByIdentity()
 
         def begin(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps:
             if self.loop.weights.optimizers or self.loop.iterations.has_begun:
@@ -304,7 +307,7 @@ class Hooks:
                 yield from forward.hidden()
             loop = self.loop
             if loop.iterations.has_begun and (
-                saver.content is None or loop.weights.are_in(list(args[saver.content :][:1]))
+                saver.content is None or holds_weights(loop.weights, list(args[saver.content :][:1]))
             ):
                 path = args[saver.place] if len(args) > saver.place else kwargs.get(saver.keyword)
                 loop.checkpoints.saved(path, loop.updates_made)
@@ -332,4 +335,4 @@ def _replace(owner: Any, name: str, new: Any) -> None:
 
 def _note_part(*registration: Any) -> None:
     if not is_compiling():
-        models.note_part(*registration)
+        modules.note_part(*registration)

@@ -13,27 +13,28 @@ import torch
 from ... import probe
 from .. import facts
 from ..checkpoints import Checkpoints
+from ..framework import Module, Optimizer
+from ..inquiry import Clip
 from ..iterations import Iterations
+from ..passes import Pass, all_finite, measure_groups
 from ..records import Stack, Step
+from ..rounds import Rounds
 from ..session import SESSION, Unsupported
 from ..trace import Trace
+from ..updates import Cause, Update, steps_taken
+from ..weights import Group, Weights
 from . import measure
 from .backward import differentiate, graph_of, leaves_of
 from .circumstances import devices_in_use
-from .forward import Forward
+from .forward import MAX_FINGERPRINTS, Forward
 from .gate import GATE, Steps
-from .inquiry import Clip
-from .ledger import Ledger
 from .measure import TENSORS, Tensor, Transfer
-from .models import Module, owners_of
-from .passes import Pass, all_finite, measure_groups
+from .modules import owners_of
 from .phase import Phase, Write
+from .phase_ledger import PhaseLedger
 from .replay import Target
-from .rounds import Rounds
 from .tape import Given
 from .tracer import STACKS, Tracer
-from .updates import Cause, Update, steps_taken
-from .weights import Group, Optimizer, Weights
 
 MAX_PASSES = 4096
 """After so many with no update, an iteration ends anyway."""
@@ -62,12 +63,16 @@ class Loop:
 
     def __init__(self, count: Callable[[], int | None]) -> None:
         self.forward = Forward(self)
-        self.weights, self.iterations, self.checkpoints = Weights(self._let_go), Iterations(SESSION), Checkpoints()
+        self.weights, self.iterations, self.checkpoints = (
+            Weights(measure, self._let_go, lambda: GATE.is_busy),
+            Iterations(SESSION),
+            Checkpoints(),
+        )
         self.scale: Tensor | None = None
         """Of the loss that is about to be differentiated."""
         self.is_updating = self.is_differentiating = False
         self._count = count
-        self._ledger = Ledger(self.forward, self.weights, self.iterations)
+        self._ledger = PhaseLedger(self.forward, self.weights, self.iterations)
         self._rounds = Rounds()
         self._phase = Phase(self.forward.tape.mark())
         self._called: list[weakref.ref[Module]] = []
@@ -201,7 +206,7 @@ class Loop:
         if self.iterations.done < 2 and not phase.passes:
             self._find_weights(roots)
         if self.iterations.is_survey and not phase.passes:
-            phase.carried = measure_groups(self.weights.groups, gradients=True)
+            phase.carried = measure_groups(measure, self.weights.groups, gradients=True)
         # The batch of a pass that has turned out sound is let go, unless a trace of that pass may still be wanted.
         inquiry = self._ledger.inquiry
         for each in phase.passes[inquiry.needs_graph :] if not self.iterations.is_chosen else ():
@@ -301,7 +306,7 @@ class Loop:
         self._lines = {*list(self._lines)[:MAX_CALLED], *phase.lines}
         ledger.examine_again(phase, group)
         ledger.examine(phase, is_final=True)
-        ledger.record(phase, [group])
+        ledger.record_phase(phase, [group])
         self._next_phase()
         return ledger.begin_update(group, cause, ledger.last)
 
@@ -356,7 +361,7 @@ class Loop:
         unseen = phase.was_updated_unseen(weights)
         ledger.examine(phase, is_final=False)
         groups = weights.groups or (phase.passes[-1].groups if phase.passes else [])
-        ledger.record(phase, groups)
+        ledger.record_phase(phase, groups)
         self._next_phase()
         if ledger.last and ledger.last.groups:
             self._has_optimized, self._updates_show = False, bool(phase.by_hand)
@@ -372,7 +377,9 @@ class Loop:
         if (count := self._count()) is not None:
             iterations.step.facts[facts.JOB_STEP] = count
         self.checkpoints.add_to(iterations.step)
-        self._ledger.end_iteration()
+        forward = self.forward
+        self._ledger.end_iteration({facts.BATCH_RECEIVED: forward.has_received, facts.EVALUATIONS: forward.evaluations})
+        forward.evaluations, forward.has_received, forward.wanted_fingerprints = 0, False, MAX_FINGERPRINTS
         self._rounds.end(self.weights.optimizers)
         self.forward.tape.clear(keep_since)
         self._may_trace = True

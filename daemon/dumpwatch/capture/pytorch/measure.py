@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..format import STATISTICS
+from ..format import UNKNOWN
 from ..nesting import Nesting
 from ..records import npy
 
@@ -24,7 +24,6 @@ TENSORS = Nesting((torch.Tensor,), (torch.nn.Module, torch.optim.Optimizer))
 
 FINGERPRINT_ELEMENTS = 4096
 MAX_SAMPLES = 1 << 16
-UNKNOWN = (math.nan,) * len(STATISTICS)
 
 _ORDINARY = {torch.Tensor, torch.nn.Parameter}
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32}
@@ -75,6 +74,18 @@ def version(tensor: Tensor) -> int:
 def is_plain(tensor: Tensor) -> bool:
     """False for a subclass with kernels of its own. Inside `unnoticed`, no operator may be called on such a one."""
     return type(tensor).__torch_dispatch__ is _NO_DISPATCH
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def first_floating(value: object) -> Tensor | None:
+    return next((each for each in TENSORS.find(value) if each.is_floating_point()), None)
+
+
+def gradients_of(weights: Sequence[Tensor]) -> list[Tensor | None]:
+    return [each.grad for each in weights]
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -150,6 +161,36 @@ def sample_of(tensor: Tensor, most: int) -> Tensor:
     return tensor.take(torch.arange(0, count, distance, device=tensor.device))
 
 
+def _sampled(tensors: Sequence[Tensor], most: int, is_ordinary: bool) -> list[Tensor | None]:
+    values = map(torch.detach if is_ordinary else elements_of, tensors)
+    return [None if each is None else sample_of(each, most) for each in values]
+
+
+def samples_of(tensors: Sequence[Tensor], most: int, is_ordinary: bool) -> list[Tensor | None]:
+    return [None if each is None else each.clone() for each in _sampled(tensors, most, is_ordinary)]
+
+
+def changes(
+    samples: Sequence[Tensor | None], tensors: Sequence[Tensor], most: int, is_ordinary: bool
+) -> list[Tensor | None]:
+    pairs = zip(samples, _sampled(tensors, most, is_ordinary))
+    return [None if a is None or b is None or a.shape != b.shape else a.sub_(b) for a, b in pairs]
+
+
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+    values = elements_of(tensor)
+    if values is None or not values.numel() or values.element_size() < 2:
+        return None
+    # Of a tensor that is not contiguous, `aminmax` would make a copy.
+    return torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
+
+
+def numbers_among(tensors: Sequence[Tensor], copied: bool) -> list[Tensor]:
+    values = (each for each in map(elements_of, tensors) if each is not None and each.numel() == 1)
+    numbers = (each.reshape(()) if each.dim() else each for each in values)
+    return [each.clone() if copied else each for each in numbers]
+
+
 def is_data(tensor: Tensor) -> bool:
     plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.requires_grad
     return bool(plain and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and tensor.dim())
@@ -198,6 +239,9 @@ class Transfer:
                 self._parts[name] = numbers[start : start + length]
                 start += length
         return self._parts
+
+
+transfer = Transfer
 
 
 def _bytes_of(host: Tensor) -> bytes:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 import operator
 from array import array
 from typing import NamedTuple
 
+from ..framework import Transfer
+from ..inquiry import Clip, Findings, value_of_norm
+from ..passes import Norms, Pass, all_finite, rule_out_overflow
 from ..records import Stack
 from ..trace import Trace
-from .inquiry import Clip, Findings, value_of_norm
-from .measure import Tensor, Transfer, address_of
-from .passes import Norms, Pass, all_finite, rule_out_overflow
-from .updates import Update
-from .weights import Group, Weights
+from ..updates import Update
+from ..weights import Group, Weights
+from .measure import Tensor, address_of
 
 MAX_WRITES = 4096
+WITNESSES = 5
 
 
 class Write(NamedTuple):
@@ -50,6 +53,9 @@ class Phase:
 
     def add(self, each: Pass, weight_versions: list[int] | None) -> None:
         self.passes.append(each)
+        for group in each.groups:
+            some = (weight for weight in reversed(group.tensors) if weight.grad is not None)
+            each.witnesses += [(weight, weight.grad._version) for weight in itertools.islice(some, WITNESSES)]
         self.lines.update([each.target.stack] if each.target else [])
         self.writes, self._weight_versions = {}, weight_versions
         if not (self.findings and self.findings.is_fault and self.findings.trace):  # the first fault is the one to tell
@@ -94,7 +100,7 @@ class Phase:
         if not all_finite(before) or all_finite(after):
             return False
         gradients = group.grads()
-        rule_out_overflow(after, gradients)
+        rule_out_overflow(group.measure, after, gradients)
         for at, (series, gradient) in enumerate(zip(group.gradients, gradients)):
             if not math.isfinite(after[at]) and (write := self.writes.get(address_of(gradient))):
                 site = trace.site(write.name, "", write.stack, ("backward",))

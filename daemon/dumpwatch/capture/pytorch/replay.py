@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from ..models import Models
 from ..records import Stack
 from ..rewind import Irreversible, Rewind, Undo
 from ..trace import Site, Trace
@@ -19,7 +20,6 @@ from . import circumstances
 from .backward import Backward, graph_of, leaves_of
 from .gate import GATE, Steps
 from .measure import TENSORS, Tensor, is_plain, unnoticed, version
-from .models import Models
 from .tape import STAND_INS, Call, Given, Made, leading_to, results_of
 from .tracer import STACKS, Tracer
 

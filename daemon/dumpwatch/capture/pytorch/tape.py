@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..identity import ByIdentity
 from ..nesting import Nesting
 from ..records import Stack
 from .circumstances import Circumstances, Scope
 from .measure import TENSORS, Tensor, version
-from .models import ByIdentity
 
 MAX_HELD_BYTES = 8 << 20
 MAX_MODULE_CALLS = 8

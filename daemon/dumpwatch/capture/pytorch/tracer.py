@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import format
+from ..framework import Module
+from ..identity import ByIdentity
+from ..models import Models, join
 from ..records import Key
 from ..stacks import Stacks
 from ..trace import Site, Trace, Value
+from ..weights import weight_key
 from . import measure
 from .gate import GATE, Steps
 from .measure import TENSORS, Tensor, address_of, version
-from .models import ByIdentity, Models, Module, join
 from .operators import Operator
-from .weights import weight_key
 
 SITE = "dumpwatch"
 """In the metadata of an autograd node: the call that made it."""

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from .. import format
-from ..records import Series
-from ..trace import Trace
-from . import measure
-from .measure import Tensor, Transfer
-from .replay import Target
+from . import format
+from .framework import Measure, Target, Tensor, Transfer
+from .records import Series
+from .trace import Trace
 from .weights import Group
 
-WITNESSES = 5
 OVERFLOWED_NORM = 2.0**64
 """The least norm whose square float32 cannot hold."""
 
@@ -37,7 +33,7 @@ class Norms:
         present = [each for each in tensors if each is not None]
         whole = len(present) == len(tensors)
         self.missing[group] = [] if whole else [at for at, each in enumerate(tensors) if each is None]
-        return {(self._name, group): measure.norms(present, group.dtypes)}
+        return {(self._name, group): group.measure.norms(present, group.dtypes)}
 
     def of(self, group: Group, transfer: Transfer) -> array[float]:
         if group not in self._found:
@@ -47,23 +43,18 @@ class Norms:
         return self._found[group]
 
 
-def measure_groups(groups: list[Group], gradients: bool) -> tuple[Norms, Transfer]:
+def measure_groups(measure: Measure, groups: list[Group], gradients: bool) -> tuple[Norms, Transfer]:
     norms, parts = Norms("", format.NO_GRADIENT), {}
     for group in groups:
         parts.update(norms.take(group, group.grads() if gradients else group.tensors))
-    return norms, Transfer(parts)
+    return norms, measure.transfer(parts)
 
 
-def rule_out_overflow(norms: array[float], tensors: list[Tensor | None]) -> None:
+def rule_out_overflow(measure: Measure, norms: array[float], tensors: list[Tensor | None]) -> None:
     """An infinite norm may be only that of large, finite elements. Afterwards it means that one of them is infinite."""
     for at, (norm, tensor) in enumerate(zip(norms, tensors)):
         if norm == math.inf and tensor is not None and not any((found := measure.statistics(tensor))[:3]):
             norms[at] = min(max(found[-1], OVERFLOWED_NORM), 3e38)
-
-
-def _numbers_among(tensors: list[Tensor]) -> list[Tensor]:
-    values = (each for each in map(measure.elements_of, tensors) if each is not None and each.numel() == 1)
-    return [each.reshape(()) if each.dim() else each for each in values]
 
 
 class Pass:
@@ -90,20 +81,17 @@ class Pass:
         """A few weights, with the versions of their gradients. They tell whether the gradients are still there."""
         self._gradients, self._statistics = Norms("gradients", format.NO_GRADIENT), Norms("statistics")
         self._frozen: dict[Group, list[int]] = {}
-        losses = _numbers_among(roots)
+        losses = statistics.measure.numbers_among(roots, False)
         parts: dict[Any, Sequence[Tensor]] = {
             "loss": losses,
             "outputs": outputs[1],
             "scale": [] if scale is None else [scale],
         }
         for group in groups:
-            gradients = group.grads()
-            parts.update(self._gradients.take(group, gradients))
+            parts.update(self._gradients.take(group, group.grads()))
             self._frozen[group] = [at for at in self._gradients.missing[group] if not group.tensors[at].requires_grad]
-            some = (at for at in range(len(gradients) - 1, -1, -1) if gradients[at] is not None)
-            self.witnesses += [(group.tensors[at], gradients[at]._version) for at in itertools.islice(some, WITNESSES)]  # type: ignore[union-attr]
         parts.update(self._statistics.take(statistics, statistics.tensors))
-        self.transfer = Transfer(parts)
+        self.transfer = statistics.measure.transfer(parts)
 
     @property
     def scale(self) -> float | None:
@@ -126,7 +114,9 @@ class Pass:
     def has_measured(self, group: Group) -> bool:
         """Whether it knows of every gradient that the group has now."""
         missing = self._gradients.missing.get(group)
-        return missing is not None and all(group.tensors[at].grad is None for at in missing)
+        return missing is not None and all(
+            each is None for each in group.measure.gradients_of([group.tensors[at] for at in missing])
+        )
 
     def gradient_norms(self, group: Group) -> array[float]:
         """With the loss scale."""

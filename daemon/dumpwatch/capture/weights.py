@@ -9,20 +9,13 @@ from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from .. import facts
-from ..records import Key, Series
-from ..trace import Trace
-from .gate import GATE
-from .measure import Tensor, address_of, dtype_name, is_ordinary, shape_of
-from .models import REGISTERED, Model, Module
-
-Optimizer = Any
-
+from . import facts
+from .framework import Measure, Module, Optimizer, Tensor
+from .models import REGISTERED, Model
+from .records import Key, Series
+from .trace import Trace
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
-_PACKS = (dict, list, tuple)
 
 
 def weight_key(name: str) -> Key:
@@ -40,8 +33,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 class Group:
     """The weights of one optimizer, or with the number None those of none. Its lists run in parallel."""
 
-    def __init__(self, number: int | None) -> None:
-        self.number = number
+    def __init__(self, number: int | None, measure: Measure) -> None:
+        self.number, self.measure = number, measure
         self.names: list[str] = []
         self.tensors: list[Tensor] = []
         self.dtypes: set[Any] | None = set()
@@ -55,23 +48,26 @@ class Group:
     def add(self, name: str, tensor: Tensor) -> None:
         self.names.append(name)
         self.tensors.append(tensor)
-        self.dtypes = self.dtypes | {tensor.dtype} if self.dtypes is not None and is_ordinary(tensor) else None
+        self.dtypes = (
+            self.dtypes | {tensor.dtype} if self.dtypes is not None and self.measure.is_ordinary(tensor) else None
+        )
 
     def initial(self) -> tuple[Series, ...]:
         """For the weights as the launch found them."""
         return tuple(Series(_initial_key(e.key.node), e.dtype, e.shape, fact="initial") for e in self.values)
 
     def grads(self) -> list[Tensor | None]:
-        return [each.grad for each in self.tensors]
+        return self.measure.gradients_of(self.tensors)
 
 
 class Weights:
     """A weight is listed from the first backward pass at which it asks for a gradient."""
 
-    def __init__(self, on_letting_go: Callable[[], None]) -> None:
-        self._on_letting_go = on_letting_go
+    def __init__(self, measure: Measure, on_letting_go: Callable[[], None], is_busy: Callable[[], bool]) -> None:
+        """`is_busy` tells whether the capture's own code is running."""
+        self.measure, self._on_letting_go, self._is_busy = measure, on_letting_go, is_busy
         self.groups: list[Group] = []
-        self.statistics = Group(None)
+        self.statistics = Group(None, self.measure)
         """The running statistics of normalisations, which have only `values`."""
         self.models: list[Model] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -115,12 +111,12 @@ class Weights:
     def _let_go(self, _: object) -> None:
         """The job has dropped a model or an optimizer, so its weights must be freed too."""
         self._basis = None
-        if GATE.is_busy:
+        if self._is_busy():
             return  # the garbage collector has interrupted the capture, and the next `update` will do
         self._on_letting_go()
         for group in (*self.groups, self.statistics):
             group.tensors = []
-        self.groups, self.statistics, self._frozen, self._by_optimizer = [], Group(None), [], {}
+        self.groups, self.statistics, self._frozen, self._by_optimizer = [], Group(None, self.measure), [], {}
 
     def group_of(self, optimizer: Optimizer) -> Group | None:
         return self._by_optimizer.get(id(optimizer))
@@ -132,24 +128,6 @@ class Weights:
 
     def trained_ids(self) -> set[int]:
         return {id(each) for model in self.models for _, each in model.tensors("_parameters")}
-
-    def are_in(self, content: Any) -> bool:
-        """Whether what the job saves holds a model's weights, which makes it a checkpoint."""
-        self.update()
-        ends = {".".join(name.split(".")[-2:]) for group in self.groups for name in group.names}
-        own = {address_of(each) for group in self.groups for each in group.tensors} - {None}
-        values = [content]
-        for _ in range(4):
-            tables = [each for each in values if isinstance(each, dict)]
-            if any(isinstance(each, torch.nn.Module) for each in values):
-                return True
-            if any(".".join(str(key).split(".")[-2:]) in ends for each in tables for key in each):
-                return True
-            parts = [each.values() if isinstance(each, dict) else each for each in values if isinstance(each, _PACKS)]
-            values = list(itertools.islice(itertools.chain.from_iterable(parts), 100_000))
-            if any(isinstance(each, torch.Tensor) and address_of(each) in own for each in values):
-                return True
-        return False
 
     def update(self, anyway: bool = False) -> None:
         """Notice new models and optimizers, and weights that have thawed."""
@@ -185,14 +163,18 @@ class Weights:
             for parameter in group["params"]
         }
         owning = {owner for owner, _ in owners.values()}
-        groups = {key: Group(at) for at, key in enumerate(id(each) for each in optimizers if id(each) in owning)}
-        orphans, seen, self._frozen = Group(None), set(), []
+        groups = {
+            key: Group(at, self.measure) for at, key in enumerate(id(each) for each in optimizers if id(each) in owning)
+        }
+        orphans, seen, self._frozen = Group(None, self.measure), set(), []
         rows: dict[Group, list[tuple[Series, Series, Series]]] = {}
         for name, tensor in self._named():
             if id(tensor) in seen:
                 continue
             seen.add(id(tensor))
-            if not (tensor.requires_grad or tensor.grad is not None or name in self._trained):
+            if not (
+                tensor.requires_grad or name in self._trained or self.measure.gradients_of([tensor])[0] is not None
+            ):
                 self._frozen.append(tensor)
                 continue
             self._trained.add(name)
@@ -211,7 +193,7 @@ class Weights:
         self._build_statistics()
 
     def _series(self, name: str, tensor: Tensor, optimizer: int | None, group: int) -> tuple[Series, Series, Series]:
-        layout = dtype_name(tensor), shape_of(tensor)
+        layout = self.measure.dtype_name(tensor), self.measure.shape_of(tensor)
         module = name.rpartition(".")[0] or None
         key = Key("Gradient", f"{name}.grad")
         gradient = Series(key, *layout, role="weight_gradient", module=module, feeders=self._feeders.get(key))
@@ -229,11 +211,11 @@ class Weights:
         return Series(weight_key(name), *layout, role="weight", **about), gradient, change
 
     def _build_statistics(self) -> None:
-        self.statistics = group = Group(None)
+        self.statistics = group = Group(None, self.measure)
         for name, tensor in (each for model in self.models for each in model.tensors("_buffers")):
             module, _, own = name.rpartition(".")
-            if own.startswith("running_") and is_ordinary(tensor):
+            if own.startswith(("running_", "moving_")) and self.measure.is_ordinary(tensor):
                 key = Key("Statistic", name)
                 about = {"role": "statistic", "module": module or None, "feeders": self._feeders.get(key)}
                 group.add(name, tensor)
-                group.values += (Series(key, dtype_name(tensor), shape_of(tensor), **about),)
+                group.values += (Series(key, self.measure.dtype_name(tensor), self.measure.shape_of(tensor), **about),)

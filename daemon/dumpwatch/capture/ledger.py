@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 
-from .. import facts
-from ..format import NORM
-from ..iterations import Iterations
-from ..records import Place
-from ..trace import Trace
-from . import measure
-from .forward import MAX_FINGERPRINTS, Forward
-from .inquiry import Findings, Inquiry
-from .measure import Transfer
+from . import facts
+from .format import NORM
+from .framework import Transfer
+from .inquiry import Clip, Findings, Forward, Inquiry
+from .iterations import Iterations
 from .passes import Pass, all_finite, measure_groups
-from .phase import Phase
+from .records import Place, Series
 from .updates import Cause, Update
 from .weights import Group, Weights
 
 
 class Ledger:
     def __init__(self, forward: Forward, weights: Weights, iterations: Iterations) -> None:
-        self._forward, self._weights, self._iterations = forward, weights, iterations
+        self._weights, self._iterations = weights, iterations
         self.inquiry = Inquiry(forward, weights, iterations)
         self.last: Pass | None = None
         """The latest that the step has recorded."""
@@ -34,67 +31,39 @@ class Ledger:
         """The groups that the step has gradients of."""
         self._fingerprint = 0
 
-    def examine(self, phase: Phase, is_final: bool) -> Findings | None:
-        """`is_final` says that the gradients are about to be applied."""
-        if phase.passes and phase.findings is None:
-            self.wait_for(phase.passes[-1].transfer)
-            if not self._knows_weights:
-                self._note_initial_weights(phase)
-            for each in phase.passes if phase.was_updated_unseen(self._weights) else ():
-                each.target = None
-            began_earlier = any(self._forward.tape.origin(each) for each in phase.arrivals)
-            phase.findings = self.inquiry.examine(phase.passes, phase.live, is_final, began_earlier)
-        return phase.findings
-
-    def is_known_bad(self, phase: Phase) -> bool:
-        """Without waiting for the device. What a loss scaler will skip can wait."""
-        last = phase.passes[-1]
-        if last.is_scaled or not last.transfer.has_arrived or self.inquiry.is_sound(last):
-            return False
-        return self.inquiry.may_replay
-
-    def examine_again(self, phase: Phase, group: Group) -> None:
-        """The job's own code may have scaled, averaged or replaced the gradients since they were measured."""
-        if not phase.has_written_to(group):
-            return
-        norms, transfer = measure_groups([group], gradients=True)
-        self.wait_for(transfer)
-        findings = self.examine(phase, is_final=True)
-        trace = (findings and findings.trace) or Trace(self.inquiry.counts.copy())
-        if phase.spoilt_by_hand(group, phase.passes[-1].gradient_norms(group), norms.of(group, transfer), trace):
-            phase.findings = Findings(trace, True)
-
     def wait_for(self, transfer: Transfer) -> None:
         """A step's one wait for the device. All earlier transfers have then arrived too."""
         transfer.read()
         self.collect(wait=True)
 
-    def _note_initial_weights(self, phase: Phase) -> None:
+    def note_initial_weights(self, are_untouched: bool) -> None:
         """An update is not to blame for a weight that was bad before it."""
+        if self._knows_weights:
+            return
         self._knows_weights = True
-        norms, transfer = measure_groups(self._weights.groups, gradients=False)
+        norms, transfer = measure_groups(self._weights.measure, self._weights.groups, gradients=False)
         for group in self._weights.groups:
             found = norms.of(group, transfer)
             self._spoilt.update(name for name, norm in zip(group.names, found) if not math.isfinite(norm))
-            if all_finite(found) and not phase.was_updated_unseen(self._weights):
+            if all_finite(found) and are_untouched:
                 self._iterations.step.add(Place.FACTS, group.initial(), NORM, found)
 
-    def record(self, phase: Phase, groups: list[Group]) -> None:
-        """The passes of an examined phase, and the gradients that these groups have after them."""
+    def record(
+        self, passes: list[Pass], findings: Findings | None, clips: Sequence[Clip], groups: list[Group]
+    ) -> list[Group]:
+        """Examined passes, and the gradients that these groups have after them. Gives the groups that had any."""
         step = self._iterations.step
-        if phase.passes and phase.findings:
+        if passes and findings:
             number = (groups[0].number or 0) if groups else 0
-            self.inquiry.record(phase.passes, phase.findings, phase.clips, number)
-            self.last = phase.passes[-1]
-            step.facts[facts.MICRO_BATCHES] = step.facts.get(facts.MICRO_BATCHES, 0) + len(phase.passes)
+            self.inquiry.record(passes, findings, clips, number)
+            self.last = passes[-1]
+            step.facts[facts.MICRO_BATCHES] = step.facts.get(facts.MICRO_BATCHES, 0) + len(passes)
             if self.last.scale:
                 step.facts[facts.LOSS_SCALE] = self.last.scale
-            for each in phase.passes:
-                self._fingerprint = measure.fingerprint(each.samples, self._fingerprint)
+            for each in passes:
+                self._fingerprint = self._weights.measure.fingerprint(each.samples, self._fingerprint)
                 each.target = None
-        for group in groups:
-            if self._record_gradients(group) and (carried := phase.carried_norm(group)) is not None:
-                step.facts[facts.of_optimizer("carried_gradient", group.number or 0)] = carried
+        return [group for group in groups if self._record_gradients(group)]
 
     def _record_gradients(self, group: Group) -> bool:
         """Backwards, which is about the order in which they were computed."""
@@ -117,7 +86,7 @@ class Ledger:
         update = Update(self._iterations, group, cause)
         if last and group in last.groups and all_finite(norms := last.true_norms(group)):
             update.gradients = norms
-        update.is_skipped = bool(last and last.scale) and update.gradients is None
+        update.is_skipped = bool(last and last.is_scaled) and update.gradients is None
         return update
 
     def end_update(self, update: Update, has_stepped: bool) -> None:
@@ -128,20 +97,16 @@ class Ledger:
             update.finish()
             self._updates.append(update)
 
-    def end_iteration(self) -> None:
-        iterations, forward, step = self._iterations, self._forward, self._iterations.step
+    def end_iteration(self, counts: Mapping[Series, int]) -> None:
+        """`counts` are facts that are written unless they are 0."""
+        iterations, step = self._iterations, self._iterations.step
         for group in self._weights.groups:
             unrecorded = group.number is None and None not in self._recorded
             if unrecorded and self._record_gradients(group) and iterations.shows_weights:
                 self._updates.append(update := Update(iterations, group, Cause("update", ())))
                 update.finish()
-        counts = {
-            facts.BATCH_FINGERPRINT: self._fingerprint,
-            facts.BATCH_RECEIVED: forward.has_received,
-            facts.EVALUATIONS: forward.evaluations,
-        }
+        counts = {facts.BATCH_FINGERPRINT: self._fingerprint, **counts}
         step.facts.update({fact: count for fact, count in counts.items() if count})
-        forward.evaluations, forward.has_received, forward.wanted_fingerprints = 0, False, MAX_FINGERPRINTS
         self._recorded, self._fingerprint, self.last = set(), 0, None
         urgent = iterations.is_urgent
         iterations.end()

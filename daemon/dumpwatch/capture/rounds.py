@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .weights import Optimizer, parameters_of
+from .framework import Optimizer
+from .weights import parameters_of
 
 IDLE_ROUNDS = 100
 """An optimizer that has sat out so many is no longer waited for."""

@@ -10,19 +10,15 @@ import math
 import time
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from .. import facts
-from ..format import EXTREMES, NORM, SOME, VALUE
-from ..iterations import Iterations, ReplayBudget
-from ..records import Place, Series, Stack, Step
-from ..trace import Site, Trace, Value
-from . import measure
-from .forward import Forward
-from .measure import Tensor
+from . import facts
+from .format import EXTREMES, NORM, SOME, UNKNOWN, VALUE
+from .framework import Measure, Tensor
+from .iterations import Iterations, ReplayBudget
 from .passes import Pass, all_finite, rule_out_overflow
-from .replay import Replay
-from .tape import STAND_INS, Given
+from .records import Key, Place, Series, Stack, Step
+from .trace import Site, Trace, Value
 from .weights import Weights
 
 VANISHED = 1e-6
@@ -46,10 +42,23 @@ class Findings(NamedTuple):
     """Why a fault has no trace."""
 
 
+class Forward(Protocol):
+    """The part of a framework's hooks that has seen the passes' calls."""
+
+    def play(self, targets: list[Any], trace: Trace, weights: Weights, brief: bool) -> str | None:
+        """Run the passes again, into the trace. Returns why it could not be done, or not to its end."""
+
+    def batch_of(self, target: Any) -> list[tuple[Stack, Tensor]]:
+        """The floating tensors that the pass was given, and that are still as they were."""
+
+    def name_producers(self, outputs: dict[str, Key]) -> None:
+        """By module: the operator's result that a trace showed it to return."""
+
+
 class Inquiry:
     def __init__(self, forward: Forward, weights: Weights, iterations: Iterations) -> None:
         self._forward, self._weights, self._iterations = forward, weights, iterations
-        self._budget = ReplayBudget()
+        self.budget = ReplayBudget()
         self.counts: collections.Counter[str] = collections.Counter()
         """Of the calls that the step's earlier traces hold."""
         self.needs_graph = True
@@ -66,7 +75,7 @@ class Inquiry:
 
     @property
     def may_replay(self) -> bool:
-        return not self.is_ruined and self._budget.allows()
+        return not self.is_ruined and self.budget.allows()
 
     def is_sound(self, each: Pass) -> bool:
         return not (each.has_bad_loss or each.has_bad_gradients or self._spoils_statistics(each))
@@ -78,31 +87,31 @@ class Inquiry:
         """
         last = passes[-1]
         for group in last.groups if last.has_bad_gradients else ():
-            rule_out_overflow(last.gradient_norms(group), group.grads())
+            rule_out_overflow(group.measure, last.gradient_norms(group), group.grads())
         faulty = next((each for each in passes if self._is_faulty(each, last)), None)
-        overflowed = faulty is not None and bool(last.scale) and not any(each.has_bad_loss for each in passes)
-        persists = self._budget.skips_persist(overflowed)
+        overflowed = faulty is not None and last.is_scaled and not any(each.has_bad_loss for each in passes)
+        persists = self.budget.skips_persist(overflowed)
         if faulty is None:
             return Findings(self._trace_of_sound_step(passes, live))
         self._bad_statistics = sum(not math.isfinite(norm) for norm in last.statistic_norms())
         if live and faulty.is_traced and not faulty.has_compiled and not began_earlier:
-            return Findings(self._with_reduction(live, faulty), True)
+            return Findings(self.with_reduction(live, faulty), True)
         if self.is_ruined or (overflowed and not persists):
             return Findings(live, True)
-        harms = is_final and last.has_bad_gradients and not last.scale
-        if not (harms or persists or self._budget.allows()):
+        harms = is_final and last.has_bad_gradients and not last.is_scaled
+        if not (harms or persists or self.budget.allows()):
             return Findings(live, True, "the job has had many replays lately")
-        trace, excuse = self._replay([faulty], brief=False)
+        trace, excuse = self.replay([faulty], brief=False)
         if trace and not _shows_the_fault(trace, faulty):
             trace, excuse = None, "a second run of it did not go wrong"
         if trace or (live and faulty.is_traced):
-            return Findings(self._with_reduction(trace or live, faulty), True)
-        self._wants_trace_next = not harms and self._budget.allows()
-        return Findings(self._what_is_known(faulty), True, excuse)
+            return Findings(self.with_reduction(trace or live, faulty), True)
+        self._wants_trace_next = not harms and self.budget.allows()
+        return Findings(self.what_is_known(faulty), True, excuse)
 
     def examine_crash(self, last: Pass, live: Trace | None) -> Findings:
         """The job has died in a forward pass, of an error that speaks of a bad value. A replay may die there too."""
-        trace = live if last.is_traced else self._replay([last], brief=False, may_fail=True)[0]
+        trace = live if last.is_traced else self.replay([last], brief=False, may_fail=True)[0]
         return Findings(trace, bool(trace and any(row.statistics[0] > 0 for row in trace.rows)))
 
     def end_iteration(self) -> None:
@@ -124,10 +133,10 @@ class Inquiry:
             return live
         # Without an optimizer, nothing had shown that the job trains. Its next step is traced as it runs.
         if not (chosen or vanished or any(each.has_compiled for each in wanted)) or (
-            not self._budget.allows() and not chosen
+            not self.budget.allows() and not chosen
         ):
             return live
-        trace, _ = self._replay(wanted, brief=not (chosen or vanished))
+        trace, _ = self.replay(wanted, brief=not (chosen or vanished))
         self._wants_trace_next = vanished and not trace
         return trace or live
 
@@ -143,42 +152,31 @@ class Inquiry:
         before, self._last_norm = self._last_norm, largest / (last.scale or 1)
         return vanished or 0 < self._last_norm < VANISHED * before
 
-    def _replay(self, passes: list[Pass], brief: bool, may_fail: bool = False) -> tuple[Trace | None, str | None]:
+    def replay(self, passes: list[Pass], brief: bool, may_fail: bool = False) -> tuple[Trace | None, str | None]:
         targets = [each.target for each in passes if each.target]
         if any(model.communicates for model in self._weights.models):
             return None, "the model runs collectives, for which the other ranks would have to join"
         if len(targets) < len(passes):
             return None, "its batch had been let go"
         trace, began = Trace(self.counts.copy()), time.monotonic()
-        self._forward.replay = replay = Replay(trace, self._forward.models, self._weights.names(), brief)
-        try:
-            excuse = replay.run(targets)
-        finally:
-            self._forward.replay = None
-        self._budget.spend(time.monotonic() - began)
+        excuse = self._forward.play(targets, trace, self._weights, brief)
+        self.budget.spend(time.monotonic() - began)
         return (None, excuse) if excuse and not may_fail else (trace, None)
 
-    def _what_is_known(self, faulty: Pass) -> Trace:
+    def what_is_known(self, faulty: Pass) -> Trace:
         """Without a replay: whether the batch was bad, and whether this rank had anything bad of its own."""
         trace = Trace(self.counts.copy())
-        calls = faulty.target.calls() if faulty.target else []
-        given = [(call, each) for call in calls for each in STAND_INS.find(call.arguments) if isinstance(each, Given)]
-        batch = {id(each.tensor): (call, each) for call, each in reversed(given) if _is_batch(each)}
-        for call, each in list(batch.values())[::-1][:MAX_BATCH_ROWS]:
-            value = Value(
-                measure.dtype_name(each.tensor), measure.shape_of(each.tensor), measure.statistics(each.tensor)
-            )
-            value = (
-                value
-                if value.is_finite
-                else value._replace(samples=measure.bad_samples(each.tensor, value.statistics[0] > 0))
-            )
-            trace.add_result(trace.site("batch", "", call.stack), 0, [], value, role="batch")
+        measure = self._weights.measure
+        for stack, tensor in self._forward.batch_of(faulty.target)[:MAX_BATCH_ROWS] if faulty.target else ():
+            value = measured(measure, tensor)
+            if not value.is_finite:
+                value = value._replace(samples=measure.bad_samples(tensor, value.statistics[0] > 0))
+            trace.add_result(trace.site("batch", "", stack), 0, [], value, role="batch")
         if all_finite(faulty.transfer.read()["outputs"]) and faulty.outputs and not faulty.has_bad_loss:
-            return self._with_reduction(trace, faulty) or trace
+            return self.with_reduction(trace, faulty) or trace
         return trace
 
-    def _with_reduction(self, trace: Trace | None, faulty: Pass) -> Trace | None:
+    def with_reduction(self, trace: Trace | None, faulty: Pass) -> Trace | None:
         """Gradients that this rank computed finite, and that are not, came so out of the average over the ranks."""
         sharded = self._weights.is_sharded
         local = [value for values in trace.gradients.values() for value in values] if trace else []
@@ -202,11 +200,13 @@ class Inquiry:
         # Its number is fetched only where it can have overflowed.
         large = clips and not findings.is_fault and self._last_total > LARGE_NORM
         if large and (clip := next((each for each in clips if not math.isfinite(each.norm.item())), None)):
-            trace = _with_clipping(trace or Trace(self.counts.copy()), clip)
+            trace = _with_clipping(
+                trace or Trace(self.counts.copy()), clip, self._weights.measure.dtype_name(clip.norm)
+            )
         if trace:
             self.counts, self._was_traced = trace.counts, True
             self._weights.connect(trace)
-            self._forward.outputs.producers.update(trace.outputs)
+            self._forward.name_producers(trace.outputs)
             rows = trace.finished_rows()
             keeps = findings.is_fault or self._iterations.is_chosen
             step.add_rows(Place.TRACE, rows if keeps else [row._replace(files=None) for row in rows])
@@ -245,15 +245,11 @@ class Inquiry:
 def value_of_norm(series: Series, norm: float) -> Value:
     """All that a norm says of its tensor. An infinity's sign is not known, and the norm's is given."""
     counts = (SOME, math.nan, math.nan) if math.isnan(norm) else (0.0, SOME if norm == math.inf else 0.0, 0.0)
-    return Value(
-        series.dtype, series.shape, (*counts, *measure.UNKNOWN[3:-1], norm if math.isfinite(norm) else math.nan)
-    )
+    return Value(series.dtype, series.shape, (*counts, *UNKNOWN[3:-1], norm if math.isfinite(norm) else math.nan))
 
 
-def _is_batch(given: Given) -> bool:
-    tensor = given.tensor
-    unchanged = measure.version(tensor) == given.version
-    return unchanged and tensor.is_floating_point() and tensor.dim() > 0 and not tensor.requires_grad
+def measured(measure: Measure, tensor: Tensor, brief: bool = False) -> Value:
+    return Value(measure.dtype_name(tensor), measure.shape_of(tensor), measure.statistics(tensor, brief))
 
 
 def _shows_the_fault(trace: Trace, faulty: Pass) -> bool:
@@ -264,13 +260,13 @@ def _shows_the_fault(trace: Trace, faulty: Pass) -> bool:
     return True
 
 
-def _with_clipping(trace: Trace, clip: Clip) -> Trace:
+def _with_clipping(trace: Trace, clip: Clip, dtype: str) -> Trace:
     """The norm of finite gradients has overflowed, so clipping has multiplied them all by zero."""
     zeros = (0.0, 0.0, 0.0, 1.0, *[0.0] * 8)
-    norm = Value(measure.dtype_name(clip.norm), (), (0.0, 1.0, *[0.0] * 4, *measure.UNKNOWN[6:]))
+    norm = Value(dtype, (), (0.0, 1.0, *[0.0] * 4, *UNKNOWN[6:]))
     site: Site = trace.site("norm", "clip_grad_norm_", clip.stack)
     norm = trace.add_result(site, 0, [], norm)
     site = trace.site("reciprocal", "clip_grad_norm_", clip.stack)
     trace.add_inputs(site, [norm])
-    trace.add_result(site, 0, [norm], Value(measure.dtype_name(clip.norm), (), zeros))
+    trace.add_result(site, 0, [norm], Value(dtype, (), zeros))
     return trace

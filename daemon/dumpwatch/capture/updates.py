@@ -6,18 +6,15 @@ import math
 from array import array
 from typing import Any, NamedTuple
 
-import torch
-
-from .. import facts, format
-from ..format import NORM
-from ..iterations import Iterations
-from ..records import Place, Series, Stack
-from ..trace import Site, Trace, Value
-from . import measure
-from .inquiry import value_of_norm
-from .measure import Tensor, Transfer
+from . import facts, format
+from .format import NORM
+from .framework import Optimizer, Tensor
+from .inquiry import measured, value_of_norm
+from .iterations import Iterations
 from .passes import Norms, all_finite, rule_out_overflow
-from .weights import Group, Optimizer
+from .records import Place, Series, Stack
+from .trace import Site, Trace
+from .weights import Group
 
 SAMPLED_ELEMENTS = 2048
 """Of each weight, for the size of its update."""
@@ -40,7 +37,7 @@ def steps_taken(optimizer: Optimizer) -> Any:
     """The optimizer's own count, as a number or a tensor. 0 if it has no state, and None if that has no count."""
     state = next(iter(getattr(optimizer, "state", {}).values()), {"step": 0})
     count = state.get("step") if isinstance(state, dict) else None
-    return count if isinstance(count, (int, float, torch.Tensor)) else None
+    return count if hasattr(count, "__float__") else None
 
 
 class Update:
@@ -49,8 +46,8 @@ class Update:
     def __init__(self, iterations: Iterations, group: Group, cause: Cause) -> None:
         self._step, self.group, self._cause = iterations.step, group, cause
         self._shows_weights, surveys = iterations.shows_weights, iterations.is_survey
-        samples = self._samples() if surveys and not cause.is_past else []
-        self._before = [None if each is None else each.clone() for each in samples]
+        self._measure, sampled = group.measure, group.tensors if surveys and not cause.is_past else []
+        self._before = self._measure.samples_of(sampled, SAMPLED_ELEMENTS, group.dtypes is not None)
         self._numbers: dict[Series, Tensor] = {}
         self.is_skipped = False
         """Whether a loss scaler has found its gradients bad."""
@@ -63,26 +60,22 @@ class Update:
                 self._note(facts.of_optimizer("optimizer_steps", group.number), steps_taken(cause.optimizer))
 
     def _note(self, series: Series, number: Any) -> None:
-        if isinstance(number, torch.Tensor):
-            if (values := measure.elements_of(number)) is not None and values.numel() == 1:
-                self._numbers[series] = values.reshape(()).clone()
+        if self._measure.is_tensor(number):
+            self._numbers.update((series, each) for each in self._measure.numbers_among([number], True))
         elif hasattr(number, "__float__"):
             self._step.facts[series] = float(number)
-
-    def _samples(self) -> list[Tensor | None]:
-        values = map(measure.elements_of if self.group.dtypes is None else torch.detach, self.group.tensors)
-        return [None if each is None else measure.sample_of(each, SAMPLED_ELEMENTS) for each in values]
 
     def finish(self) -> None:
         """Just after the weights have changed."""
         self._norms, self._changes, self._shares = Norms("weights"), Norms("changes"), []
         parts = {**self._norms.take(self.group, self.group.tensors), "numbers": [*self._numbers.values()]}
         if self._before:
-            pairs = zip(self._before, self._samples())
-            changes = [None if a is None or b is None or a.shape != b.shape else a.sub_(b) for a, b in pairs]
-            self._shares, self._before = [0 if each is None else each.numel() for each in changes], []
+            changes = self._measure.changes(
+                self._before, self.group.tensors, SAMPLED_ELEMENTS, self.group.dtypes is not None
+            )
+            self._shares, self._before = [0 if each is None else each.shape[0] for each in changes], []
             parts.update(self._changes.take(self.group, changes))
-        self.transfer = Transfer(parts)
+        self.transfer = self._measure.transfer(parts)
         self._step.unfinished += 1
 
     def record(self, spoilt: set[str]) -> bool:
@@ -95,7 +88,7 @@ class Update:
         step.facts.update(zip(self._numbers, self.transfer.read()["numbers"]))
         norms, values, new = self._norms.of(group, self.transfer), group.values, []
         if not all_finite(norms):
-            rule_out_overflow(norms, group.tensors)
+            rule_out_overflow(self._measure, norms, group.tensors)
             new = [at for at, name in enumerate(group.names) if not math.isfinite(norms[at]) and name not in spoilt]
         if spoilt or new:
             spoilt.difference_update(group.names)
@@ -127,22 +120,20 @@ class Update:
             inputs = [gradient] if gradients[at] >= 0 else []
             state = getattr(cause.optimizer, "state", {}).get(weight, {})
             kept = [
-                _measured(each)._replace(name=f"{name}.{key}", marks=("state",))
+                measured(self._measure, each)._replace(name=f"{name}.{key}", marks=("state",))
                 for key, each in state.items()
-                if isinstance(each, torch.Tensor) and each.dim()
+                if self._measure.is_tensor(each) and each.ndim
             ]
             about = {"arguments": _settings(cause.optimizer, weight)}
             trace.add_inputs(site, inputs, **about)
-            result = trace.add_result(site, 0, inputs, _measured(weight)._replace(name=name), role=None, **about)
+            result = trace.add_result(
+                site, 0, inputs, measured(self._measure, weight)._replace(name=name), role=None, **about
+            )
             for slot, value in enumerate(kept, 1):
                 trace.add_result(site, slot, inputs, value, role=None, **about)
             values[at] = values[at].revised(feeders=[result.feeder])
         self._step.add_rows(Place.UPDATE, trace.rows)
         return tuple(values)
-
-
-def _measured(tensor: Tensor) -> Value:
-    return Value(measure.dtype_name(tensor), measure.shape_of(tensor), measure.statistics(tensor))
 
 
 def _settings(optimizer: Optimizer | None, weight: Tensor) -> dict[str, str] | None:
