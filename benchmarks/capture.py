@@ -1,6 +1,6 @@
 """What `dumpwatch capture` costs a PyTorch job, beside msprobe and `detect_anomaly`. Needs DUMPWATCH_TORCH_PYTHON.
 
-A job with the capture and one without take turns step by step, so a drifting machine slows both alike. They are timed
+A job with the capture and one without take turns, so a drifting machine slows both alike. They are timed
 over whole periods of the capture's surveys, once the early steps are behind them. Two measurements run at a time, but
 the delays are taken alone.
 """
@@ -24,8 +24,8 @@ from dumpwatch.capture.iterations import EARLY_STEPS, FIRST_SURVEYS, LONG_PERIOD
 
 JOB = Path(__file__).parent / "peers/capture_job.py"
 MODELS = {"transformer": "GPT-2", "resnet": "ResNet-20", "mlp": "MLP"}
-SIZES = {"large": (0.02, 2), "small": (0.10, 6)}
-"""The share that may be added, and the number of periods."""
+SIZES = {"large": (0.02, 1, 2 * LONG_PERIOD), "small": (0.10, LONG_PERIOD, 8)}
+"""The share that may be added, the steps of a turn, and the turns. Each change of turn leaves the caches cold."""
 PEERS = {"msprobe": "msprobe", "anomaly": "`detect_anomaly`"}
 WATCHER_SECONDS = 1.0
 """For it to catch up with the first steps. It has started while the job imported PyTorch."""
@@ -92,17 +92,17 @@ class Job(contextlib.AbstractContextManager):
 
 
 def cpu_time(server, size):
-    limit, periods = SIZES[size]
+    limit, length, turns = SIZES[size]
     with Job(server, size, "plain") as plain, Job(server, size, "capture") as captured:
-        jobs, steps = (plain, captured), periods * LONG_PERIOD
+        jobs = plain, captured
         for job in jobs:
             job.train(f"{EARLY_STEPS} brief")
-        clocks = [[job.train(1).seconds for job in jobs] for _ in range(steps + 2)][1:]
+        clocks = [[job.train(steps).seconds for job in jobs] for steps in (2, *[length] * turns)]
     base, ours = ([b - a for a, b in itertools.pairwise(own)] for own in zip(*clocks, strict=True))
-    step, added = statistics.mean(base), sum(ours) / sum(base) - 1
-    # The spread of the ordinary steps' differences, which leaves out the surveys, says how sure the figure is.
+    step, added = statistics.mean(base) / length, sum(ours) / sum(base) - 1
+    # The standard error goes by the quartiles, so that the surveys do not count as noise.
     lower, _, upper = statistics.quantiles(b - a for a, b in zip(base, ours, strict=True))
-    error = (upper - lower) / 1.35 / steps**0.5 / step
+    error = (upper - lower) / 1.35 / turns**0.5 / statistics.mean(base)
     others = []
     for way, name in PEERS.items():
         with Job(server, size, way) as job:
@@ -145,13 +145,15 @@ def growth(server):
 
 
 def disk(server):
-    with Job(server, "deep", "capture") as early, Job(server, "deep", "capture") as whole:
-        early.train(EARLY_STEPS)
-        whole.train(EARLY_STEPS + (steps := 2 * LONG_PERIOD))
+    with Job(server, "deep", "capture") as job:
+        job.train(EARLY_STEPS)
+        time.sleep(0.5)  # for the writing thread
+        early = job.bytes()
+        job.train(steps := 2 * LONG_PERIOD)
     with Job(server, "deep", "msprobe") as other:
         baseline = f"msprobe {other.bytes() / 1000:,.0f} kB" if other.train(1) else ""
-    each = (whole.bytes() - early.bytes()) / steps
-    ours = f"{each / 1000:.2f} kB; {early.bytes() / 1e6:.1f} MB in the first {EARLY_STEPS} steps"
+    each = (job.bytes() - early) / steps
+    ours = f"{each / 1000:.2f} kB; {early / 1e6:.1f} MB in the first {EARLY_STEPS} steps"
     return Result("disk for a step of 304 weights", ours, baseline, "2 kB", each <= 2000)
 
 
