@@ -86,6 +86,7 @@ def test_a_job_that_meets_many_bad_batches_is_not_replayed_for_ever(job, tmp_pat
     [
         "assert torch.isfinite(logits.sum())",
         "torch.distributions.Categorical(logits=logits)",
+        "torch.linalg.cholesky(logits.T @ logits + torch.eye(3))",
         "if logits.sum().isnan(): return 1",
         "if logits.sum().backward(retain_graph=True) or model.bias.grad.isnan().any(): return 1",
     ],
@@ -228,3 +229,23 @@ def test_gradients_that_the_job_s_own_check_throws_away(job, tmp_path, dtype, at
     """)
     assert done.gist() == (truth_of(tmp_path / "job.py") if dtype == "float32" else [])
     assert all(each.summary.endswith("gave up that step's update.") for each in done.alerts())
+
+
+@pytest.mark.parametrize("at", [0, 12])
+def test_gradients_that_are_taken_with_autograd_grad(server, script, tmp_path, at):
+    path = script(f"""
+        optimizer = adam(model := nn.Linear(8, 3))
+        for step, (x, _, y) in enumerate(batches(14)):
+            logits, weights = model(x), list(model.parameters())
+            first = (logits * (step != {at})).pow(2).sum().sqrt()  # origin {at}
+            second = F.cross_entropy(logits, y)
+            gradients = [torch.autograd.grad(each, weights, retain_graph=True) for each in (first, second)]
+            for weight, one, other in zip(weights, *gradients):
+                weight.grad = one + other
+            optimizer.step()
+            print((first + second).item())
+        fingerprint(model)
+    """)
+    done = server.both(tmp_path, path)
+    assert done.gist() == truth_of(path)
+    assert Rows(done.capture).of("loss")[at] == pytest.approx(float(done.stdout.split()[at]))

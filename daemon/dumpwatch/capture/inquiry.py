@@ -112,7 +112,9 @@ class Inquiry:
     def examine_crash(self, last: Pass, live: Trace | None) -> Findings:
         """The job has died in a forward pass, of an error that speaks of a bad value. A replay may die there too."""
         trace = live if last.is_traced else self.replay([last], brief=False, may_fail=True)[0]
-        return Findings(trace, bool(trace and any(row.statistics[0] > 0 for row in trace.rows)))
+        return Findings(
+            trace, bool(trace and any(row.statistics[0] > 0 or row.statistics[1] > 0 for row in trace.rows))
+        )
 
     def end_iteration(self) -> None:
         self.counts = collections.Counter()

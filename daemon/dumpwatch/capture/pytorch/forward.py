@@ -48,6 +48,9 @@ class Listener(Protocol):
     def asked_about(self, loss: Tensor) -> None:
         """The job is looking at a single number that needs a gradient."""
 
+    def took_gradients(self, loss: Tensor) -> None:
+        """The job is about to differentiate this by its weights with `autograd.grad`, which fills no `.grad`."""
+
 
 class Forward:
     def __init__(self, listener: Listener) -> None:
@@ -248,6 +251,11 @@ class Forward:
 
     def operator(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps:
         operator = operators.of(function)
+        # With `create_graph`, as for a gradient penalty, it is a part of the forward pass like any other operator.
+        if operator.name == operators.AUTOGRAD_GRAD and not (GATE.depth or GATE.replays or kwargs.get("create_graph")):
+            if _is_of_a_loss(args, kwargs):
+                self._listener.took_gradients(args[0][0])
+            return _passing()
         if self.live and _is_called_by_sharding():
             return _passing()
         if GATE.depth or GATE.replays:
@@ -330,6 +338,13 @@ def _is_called_by_sharding() -> bool:
     while frame and frame.f_globals.get("__name__", "").startswith(_ON_THE_WAY):
         frame = frame.f_back
     return bool(frame and frame.f_globals.get("__name__", "").startswith("torch.distributed."))
+
+
+def _is_of_a_loss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `autograd.grad` is a backward pass in all but name."""
+    results, by = args[:2]
+    is_single = len(results) == 1 and not TENSORS.find(kwargs.get("grad_outputs"))
+    return is_single and any(isinstance(each, torch.nn.Parameter) for each in by)
 
 
 def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:

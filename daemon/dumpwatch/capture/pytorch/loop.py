@@ -33,7 +33,7 @@ from .modules import owners_of
 from .phase import Phase, Write
 from .phase_ledger import PhaseLedger
 from .replay import Target
-from .tape import Given
+from .tape import Given, Made
 from .tracer import STACKS, Tracer
 
 MAX_PASSES = 4096
@@ -41,7 +41,9 @@ MAX_PASSES = 4096
 MAX_CALLED = 64
 
 _OF_ANOMALY_MODE = "returned nan values in its"
-_OF_A_BAD_VALUE = re.compile(r"(?i)\b(nan|inf|infinit\w+|(non-?)?finite|invalid values|between 0 and 1)\b")
+_OF_A_BAD_VALUE = re.compile(
+    r"(?i)\b(nan|inf|infinit\w+|(non-?)?finite|invalid values|between 0 and 1|positive-definite|failed to converge)\b"
+)
 
 
 class _Question(NamedTuple):
@@ -78,6 +80,8 @@ class Loop:
         self._called: list[weakref.ref[Module]] = []
         """The outermost modules with weights of the pass in the making."""
         self._question: _Question | None = None
+        self._taken: list[tuple[Made, Tensor]] = []
+        """The losses whose gradients the job has taken with `autograd.grad` since the last pass, with their values."""
         self._updates_show = self._has_optimized = False
         """Whether the last iteration's update was seen coming, and whether an optimizer made it."""
         self._lines: set[Stack] = set()
@@ -133,6 +137,10 @@ class Loop:
             target = Target(([made], None), STACKS.here(), differentiates=False)
             question = _Question(target, value, Transfer({0: [value]}), [each.root() for each in self.weights.models])
             self._question = question if question.is_bad or not question.transfer.has_arrived else None
+
+    def took_gradients(self, loss: Tensor) -> None:
+        if made := self.forward.tape.origin(loss):
+            self._taken = [*self._taken[-MAX_CALLED:], (made, loss.detach())]
 
     def filled_by_collective(self, name: str, tensors: list[Tensor]) -> None:
         if self._phase.passes:
@@ -238,7 +246,7 @@ class Loop:
         )
         each.is_reduced = forward.is_reduced or weights.is_sharded
         phase.add(each, None if self._updates_show else weights.versions())
-        self.scale, self._called = None, []
+        self.scale, self._called, self._taken = None, [], []
         if forward.live:
             phase.arrivals = forward.live.arrivals
             forward.trace(forward.live if self.iterations.is_chosen else None)  # one micro-batch shows the graph
@@ -300,7 +308,9 @@ class Loop:
         if group is None or not group.names or not (self.iterations.has_begun or _has_gradients(group)):
             return None  # a step before training, as to create the optimizer's state
         if last is None or not last.has_measured(group):  # the gradients were put there by hand, or by `torch.func`
-            self._add_pass(Target(([], None), cause.stack), [], differentiated=True)
+            roots, losses = ([each[side] for each in self._taken] for side in (0, 1))
+            self._add_pass(Target((roots, None), cause.stack), losses, differentiated=True)
+            phase.passes[-1].is_traced &= not roots  # a live trace has seen only the forward pass
         if self.iterations.held_lines:
             self._settle_held_steps(phase)
         self._lines = {*list(self._lines)[:MAX_CALLED], *phase.lines}

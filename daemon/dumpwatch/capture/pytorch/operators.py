@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from .measure import TENSORS, Tensor
 
+AUTOGRAD_GRAD = "autograd.grad"
+
 _INERT = (
     r"shape|size|dim|ndim|ndimension|numel|nelement|dtype|device|layout|stride|storage.*|untyped_storage|data_ptr|is_.*"
     r"|element_size|itemsize|nbytes|get_device|requires_grad|grad|_grad|grad_fn|_base|_version|names|tolist|numpy"
@@ -66,6 +68,8 @@ def _describe(function: Any) -> Operator:
         # Reading `x.T` and assigning `x.data` arrive as calls of the attribute's descriptor.
         attribute = getattr(function.__self__, "__name__", "") or function.__self__.fget.__name__
         name = attribute if name == "__get__" else f"set.{attribute}"
+    elif name == "grad" and getattr(function, "__module__", None) == "torch.autograd":
+        name = AUTOGRAD_GRAD
     # The collectives are seen where they reach their process group.
     collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
     inert, *traits = (

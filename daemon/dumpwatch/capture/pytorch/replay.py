@@ -113,7 +113,8 @@ class Replay(Tracer):
 
     def _resolve(self, stand_in: Made | Given) -> Tensor:
         if isinstance(stand_in, Made):
-            return self._results[stand_in.call.number][stand_in.index]
+            result = self._results[stand_in.call.number][stand_in.index]
+            return result.requires_grad_() if stand_in.is_leaf else result
         tensor = self._remade.get(id(stand_in.tensor), stand_in.tensor)
         return tensor.clone() if stand_in.is_copy else tensor
 

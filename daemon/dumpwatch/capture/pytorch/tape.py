@@ -31,10 +31,12 @@ _next_node = torch.autograd._get_sequence_nr
 class Made:
     """Stands for a result of an earlier call. `writer` is a later one that changed it through a view."""
 
-    __slots__ = ("call", "index", "version", "writer")
+    __slots__ = ("call", "index", "is_leaf", "version", "writer")
 
     def __init__(self, call: Call, index: int, version: int, writer: Call | None = None) -> None:
         self.call, self.index, self.version, self.writer = call, index, version, writer
+        self.is_leaf = False
+        """Whether the job has since asked for a gradient by it, with `requires_grad_`."""
 
 
 class Given:
@@ -131,7 +133,9 @@ class Tape:
 
         def stand_in(tensor: Tensor) -> Made | Given:
             inputs.append(tensor)
-            return self.origin(tensor) or self._hold(tensor, id(tensor) in copies)
+            if made := self.origin(tensor):
+                made.is_leaf = tensor.is_leaf and tensor.requires_grad
+            return made or self._hold(tensor, bool(copies) and not copies.isdisjoint((id(tensor), id(tensor._base))))
 
         self._calls += 1
         if self._calls > MAX_CALLS:
