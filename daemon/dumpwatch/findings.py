@@ -99,6 +99,8 @@ class Finding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It showed in evaluation, so a training step proves nothing about it."""
     harm: int = 0
     """The marks of what was harmed."""
+    revision: int = 0
+    """Of the definition of its watchpoint."""
     first_step: int = 0
     last_step: int = 0
     """Both count the tracker's steps, since iteration numbers have gaps and go backwards."""

@@ -34,6 +34,7 @@ class Kind(NamedTuple):
 
 
 ADVICE = {
+    "non_finite": "See in `dumpwatch history` of this node, and of its inputs, when their values began to move.",
     "persistent_overflow": "Run this operator in a wider type, since no loss scale has helped.",
     "operator_overflow": "Run this operator in a wider type, or make its inputs smaller.",
     "spike": "See in `dumpwatch history loss` whether the loss came back. If not, resume from before the spike.",
@@ -47,7 +48,7 @@ ADVICE = {
     "straggler": "Compare that rank's host, device and share of the data with the others'.",
     "watchpoint": "See in `dumpwatch history` of this node when its values began to move.",
 }
-"""What to do next about an incident of each kind, unless it has advice of its own."""
+"""What to do next about an incident of each kind, unless it has advice of its own. Every kind needs an entry."""
 
 _DETECTORS = "dumpwatch.incidents.detectors"
 

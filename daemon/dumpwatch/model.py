@@ -7,8 +7,12 @@ from msgspec import Struct
 Severity = Literal["info", "warning", "critical"]
 Cause = Literal["computed", "batch", "weights", "unknown"]
 Direction = Literal["input", "output"]
+Sign = Literal["nan", "+inf", "-inf"]
 
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+
+ADDED_LATE = "was added or changed after the latest tensor was checked"
+"""The problem of a watchpoint that has had no chance yet."""
 
 _RELATIONS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
@@ -50,7 +54,7 @@ class Statistics(Struct, frozen=True, kw_only=True):
     abs_mean: float | None
     sd: float | None
     l2: float | None
-    non_finite: tuple[Literal["nan", "+inf", "-inf"], ...]
+    non_finite: tuple[Sign, ...]
     """What is known to be there, also where the source gives no counts."""
 
 
@@ -138,6 +142,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     recovered_iteration: int | None = None
     """The first that showed the run sound again. None while it is open, or if it ended only with the job."""
     ranks: tuple[int, ...] = ()
+    suspects: tuple[int, ...] = ()
+    """Where nothing tells which of several ranks is at fault: all of them. `rank` is then only the first."""
     hits: int = 0
     watchpoint: str | None = None
     ignored: bool = False
@@ -174,6 +180,8 @@ class Trends(Struct, frozen=True):
     weight_norm: float | None = None
     overflow_headroom: float | None = None
     """The least ratio of a type's largest finite value to a tensor's largest magnitude."""
+    non_finite: dict[str, Sign] = {}
+    """What `loss` and `gradient_norm` are, where they are None for not being finite."""
 
 
 class Checked(Struct, frozen=True):
@@ -182,10 +190,12 @@ class Checked(Struct, frozen=True):
     bytes: int = 0
 
 
-class Unreadable(Struct, frozen=True):
+class Unreadable(Struct, frozen=True, omit_defaults=True):
     path: str
     """Relative to the run's folder."""
     reason: str
+    cut: bool = False
+    """Whether it looks unfinished, rather than wrong."""
 
 
 class WatchpointStatus(Struct, frozen=True, kw_only=True):
@@ -273,9 +283,13 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     trigger: str
     time: float
     bytes: int
+    runs: tuple[str, ...] = ()
+    incidents: tuple[int, ...] = ()
+    """Those for which it was written."""
 
 
 class RecorderStatus(Struct, frozen=True, kw_only=True):
+    enabled: bool = True
     written: dict[str, int] = {}
     """By trigger, since the daemon started."""
     errors: int = 0

@@ -195,6 +195,8 @@ class StepHits(Struct, frozen=True):
 
     count: int
     first: Hit
+    revision: int = 0
+    """Of the watchpoint's definition."""
 
 
 class Step(Struct, frozen=True, kw_only=True):

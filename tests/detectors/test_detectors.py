@@ -129,7 +129,7 @@ def test_trends_are_those_of_the_latest_training_step():
     gradients = {"first_gradient": [3], "gain_gradient": [4], "last_gradient": [0]}
     mask = np.float16([-65504, 0])
     stage = Stage().step(loss=-0.5, relu=np.float16([2047]), sigmoid=mask, **weights, **gradients).evaluate(loss=9)
-    assert msgspec.structs.astuple(stage.detectors.trends(0)) == pytest.approx((-0.5, 5, 6, 32))
+    assert msgspec.structs.astuple(stage.detectors.trends(0))[:4] == pytest.approx((-0.5, 5, 6, 32))
     trends = stage.step(loss=math.nan, first_gradient=[math.inf]).detectors.trends(0)
     assert (trends.loss, trends.gradient_norm) == (None, None)
 

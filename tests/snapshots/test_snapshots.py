@@ -61,7 +61,7 @@ def test_an_incidents_snapshot_tells_the_story_with_the_dump_and_the_daemon_gone
 
     shown = dumpwatch("snapshot", "show", snapshot).stdout
     assert "began in iteration 10 on rank 1, at Exp-op2. Last good iteration: 9." in shown.splitlines()[-1]
-    assert "expected ranks that wrote nothing: 2" in shown
+    assert "rank 2: expected, and never wrote" in shown
     assert [line.split()[:3] for line in shown.partition("Exp-op2 input 0, rank 1")[2].splitlines()[4:6]] == [
         ["9", "90", "90"],
         ["10", "100", "100"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import click
@@ -81,28 +82,17 @@ def of_hits(status: RunStatus, hits: Sequence[Hit]) -> Iterator[str]:
 
 
 def of_gaps(status: RunStatus) -> Iterator[str]:
-    """What was not checked, and why."""
-    lines = []
-    for watchpoint in status.watchpoints:
-        if watchpoint.problem:
-            lines.append(f"watchpoint {watchpoint.name} {watchpoint.problem}")
-        else:
-            lines += [
-                f"watchpoint {watchpoint.name}, {count(n, 'tensor')}: {why}" for why, n in watchpoint.reasons.items()
-            ]
-    if status.missing_ranks:
-        lines.append(f"expected ranks that wrote nothing: {', '.join(map(str, status.missing_ranks))}")
-    if status.doubt:
-        lines.append(status.doubt)
-    lines += [f"unreadable: {file.path}: {file.reason}" for file in status.unreadable[:SHOWN]]
-    if status.unreadable_now > SHOWN:
-        lines.append(f"and {count(status.unreadable_now - SHOWN, 'more unreadable file')}")
-    if lines:
-        yield from ("", "Not checked:", *(f"  {plain(line)}" for line in lines))
+    """What was not checked, why, and what to do. Gaps in a row that have one remedy share it."""
+    if gaps := list(verdicts.gaps(status, SHOWN)):
+        yield from ("", "Not checked:")
+    for remedy, alike in groupby(gaps, key=lambda gap: gap.remedy):
+        yield from (f"  {plain(gap.what)}: {plain(gap.why)}" for gap in alike)
+        if remedy:
+            yield f"    next: {remedy}"
 
 
 def of_incident(incident: Incident) -> Iterator[str]:
-    where = f"in iteration {incident.iteration} on rank {incident.rank}"
+    where = f"in iteration {incident.iteration} on {verdicts.ranks_at_fault(incident)}"
     closed = ", since closed" if incident.state == "closed" else ""
     yield f"{badge(incident.severity)} {incident.kind} {where}{closed}"
     facts = [
@@ -116,7 +106,7 @@ def of_incident(incident: Incident) -> Iterator[str]:
         *((f"{each.tensor.io} {each.tensor.slot}", _values(each, incident.node)) for each in incident.evidence[:SHOWN]),
         *(("", sentence) for sentence in incident.story),
         ("", verdicts.course(incident)),
-        ("next", incident.advice),
+        ("next", verdicts.next_step(incident)),
     ]
     yield from (f"  {f'{label}:':<10}{plain(text)}" if label else f"  {plain(text)}" for label, text in facts if text)
 

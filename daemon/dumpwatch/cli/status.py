@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from dumpwatch import amounts
+from dumpwatch import amounts, verdicts
 from dumpwatch.cli.client import Client, client_options
 from dumpwatch.cli.output import json_option, plain, print_json
 
@@ -41,9 +41,9 @@ def command(run: str | None, as_json: bool, exit_code: bool, client: Client) -> 
             for incident in told([each for each in status.incidents if each.state == "open"]):
                 lines += ["", *report.of_incident(incident)]
             click.echo("\n".join([*lines, "", report.of_verdict(status, live=True)]))
-    verdicts = {status.verdict for status in runs}
-    if exit_code and verdicts != {"healthy"}:
-        sys.exit(1 if verdicts & {"warning", "critical"} else 3)
+    found = {status.verdict for status in runs}
+    if exit_code and found != {"healthy"}:
+        sys.exit(1 if found & {"warning", "critical"} else 3)
 
 
 def told(incidents: Sequence[Incident]) -> list[Incident]:
@@ -65,12 +65,15 @@ def progress(status: RunStatus, now: float) -> Iterator[str]:
     for group in groups[:SHOWN]:  # the ranks that lag come first
         first, age = group[0], amounts.duration(now - max(each.updated_at for each in group))
         start = f" of start {first.execution + 1}" if first.execution else ""
-        loss = "" if first.trends.loss is None else f", loss {first.trends.loss:.4g}"
+        latest = verdicts.latest(first.trends, "loss")
+        loss = "" if latest is None else f", loss {latest if isinstance(latest, str) else format(latest, '.4g')}"
         yield f"  {_ranks([each.rank for each in group])}: iteration {first.iteration}{start}{loss}, {age} ago"
     if ahead := sum(map(len, groups[SHOWN:])):
         yield f"  {amounts.count(ahead, 'more rank')}, up to iteration {ranks[-1].iteration}"
-    if status.problem:
-        yield f"  {plain(status.problem)}"
+    if problem := verdicts.of_problem(status):
+        yield f"  {plain(problem.why)}"
+        if problem.remedy:
+            yield f"    next: {problem.remedy}"
     yield from report.of_gaps(status)
 
 

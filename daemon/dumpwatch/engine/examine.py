@@ -59,7 +59,9 @@ class Examiner(Struct):
 
     def examine(self, batch: list[tuple[Folder, Segment]]) -> None:
         for watchpoint in self.watchpoints:
-            self.store.progress.watchpoints.setdefault(watchpoint.name, WatchpointTotals())
+            if watchpoint.name not in self.store.progress.watchpoints:
+                totals = WatchpointTotals(definition=watchpoint.definition, revision=watchpoint.revision)
+                self.store.progress.watchpoints[watchpoint.name] = totals
         heads = [self._place(folder, segment) for folder, segment in batch]
         self.arrange()
         pieces = [self._prepare(*found, head) for found, head in zip(batch, heads, strict=True)]
@@ -140,7 +142,7 @@ class Examiner(Struct):
         earlier = partial(rank.contents.rows, head)
         bulk = self._record_skimmed(segment.skimmed, rank, head) if segment.skimmed else {}
         for verdict in self.checker.judge(rank.number, head.iteration, rows, answers, graph, earlier, piece.first):
-            self._count(verdict, rank)
+            self._count(verdict, rank, head.execution, head.iteration)
             if verdict.count:
                 self._note_hits(head, verdict, verdict.count + bulk.get(verdict.name, 0))
         rank.add(head, rows)
@@ -152,12 +154,12 @@ class Examiner(Struct):
         """Returns how many hits each watchpoint had."""
         verdicts = self._judge_in_bulk(rank.number, skimmed.rows, skimmed.iterations)
         for verdict in verdicts:
-            self._count(verdict, rank)
+            self._count(verdict, rank, head.execution, skimmed.iterations.item(0))
         rank.contents.add_skimmed(head, table.to_scalars(skimmed.rows, skimmed.iterations))
         rank.totals.tensors += len(skimmed.rows)
         return {verdict.name: verdict.count for verdict in verdicts}
 
-    def _count(self, verdict: Verdict, rank: Rank) -> None:
+    def _count(self, verdict: Verdict, rank: Rank, execution: int, since: int) -> None:
         name = verdict.name
         totals = self.store.progress.watchpoints[name]
         totals.evaluated += verdict.evaluated
@@ -167,12 +169,14 @@ class Examiner(Struct):
             return
         totals.hits += verdict.count
         self.hit_list.add(verdict, totals.hits - verdict.count)
+        self.store.offer_hits(name, execution, since, verdict.hits)
         rank.totals.hits[name] = rank.totals.hits.get(name, 0) + verdict.count
 
     def _note_hits(self, head: StepHeader, verdict: Verdict, count: int) -> None:
         name, (heeded,) = verdict.name, verdict.hits(slice(1))
-        before = head.hits.get(name)
+        before, revision = head.hits.get(name), self.store.progress.watchpoints[name].revision
+        before = before if before and before.revision == revision else None
         if self.ignores(heeded):  # a node that is ignored must not hide the others
             heeded = next((hit for hit in verdict.hits(slice(KEPT_HITS)) if not self.ignores(hit)), heeded)
         first = min(before.first if before else heeded, heeded, key=lambda hit: (self.ignores(hit), hit.sequence))
-        head.hits[name] = StepHits(count + (before.count if before else 0), first)
+        head.hits[name] = StepHits(count + (before.count if before else 0), first, revision)

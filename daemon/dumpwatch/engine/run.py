@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dumpwatch.clock import Clock
 from dumpwatch.config import Config, Run
-from dumpwatch.engine import status
+from dumpwatch.engine import revisions, status
 from dumpwatch.engine.discovery.scanner import Scanner
 from dumpwatch.engine.examine import Examiner
 from dumpwatch.engine.hits import HitList
@@ -93,14 +93,17 @@ class Engine:
         self.store.catalog.tags = config.tags
         self._awaited = run.awaited_ranks
         self.scanner.settle_seconds = config.settle_seconds
-        checker = Checker(config.watchpoints, self.store.catalog)
+        self._hit_list.flush()
+        watchpoints = revisions.adopt(config.watchpoints, self.store, self.ranks.values())
+        self._rank_status = {n: status.of_rank(self.ranks[n], each.trends) for n, each in self._rank_status.items()}
+        checker = Checker(watchpoints, self.store.catalog)
         self._examiner = Examiner(
             self.store,
             self._hit_list,
             self.clock,
             self.scanner,
             self.graphs,
-            config.watchpoints,
+            watchpoints,
             checker,
             self._measure,
             self._rank,
@@ -108,7 +111,7 @@ class Engine:
             self._arrange,
         )
         self._summaries = status.WatchpointSummaries(checker)
-        self._judge.reconfigure(config.detectors, config.ignores, config.watchpoints)
+        self._judge.reconfigure(config.detectors, config.ignores, watchpoints)
         self._history_room = 0
 
     def poll(self) -> bool:
@@ -219,6 +222,7 @@ class Engine:
         if due:
             self._retire_launches()
             self._doubt = self.launches.doubt(self._incidents, judge.mended())
+            self.store.put_saved(judge.saved())
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
 

@@ -8,7 +8,17 @@ from dumpwatch import kinds
 from dumpwatch.engine.launches import Launches
 from dumpwatch.engine.steps.rank import Rank
 from dumpwatch.errors import printable
-from dumpwatch.model import Checked, Incident, RankStatus, RunStatus, Trends, Unreadable, Verdict, WatchpointStatus
+from dumpwatch.model import (
+    ADDED_LATE,
+    Checked,
+    Incident,
+    RankStatus,
+    RunStatus,
+    Trends,
+    Unreadable,
+    Verdict,
+    WatchpointStatus,
+)
 from dumpwatch.store.schema import Flaw, StepHeader, WatchpointTotals
 from dumpwatch.watchpoints import Checker, Watchpoint
 
@@ -44,8 +54,7 @@ class WatchpointSummaries:
 
     def of(self, watchpoint: Watchpoint, totals: WatchpointTotals | None, tensors: int) -> WatchpointStatus:
         if totals is None:
-            late = "was added after the latest tensor was checked" if tensors else None
-            return WatchpointStatus(name=watchpoint.name, problem=late)
+            return WatchpointStatus(name=watchpoint.name, problem=ADDED_LATE if tensors else None)
         problem = None
         if totals.reasons and not totals.evaluated:
             problem = f"could be evaluated on no tensor: {max(totals.reasons, key=totals.reasons.__getitem__)}"
@@ -66,7 +75,7 @@ class WatchpointSummaries:
 
 def unreadable(flaws: Mapping[bytes, Mapping[bytes, Flaw]]) -> tuple[Unreadable, ...]:
     files = (
-        Unreadable(printable(os.fsdecode(os.path.join(folder, name))), flaw.reason)
+        Unreadable(printable(os.fsdecode(os.path.join(folder, name))), flaw.reason, flaw.cut)
         for folder, own in flaws.items()
         for name, flaw in own.items()
     )

@@ -24,7 +24,7 @@ def watchpoint_hits(
             continue
         hit = found.first
         ignored = bool(ignores.match("watchpoint", step.rank, hit.graph, hit.node, hit.op_type))
-        if _continues(memory, step, found.count, name, ignores, ignored):
+        if _continues(memory, step, found.count, name, ignores, ignored, found.revision):
             continue
         calls, rows = graph.calls, step.rows
         own = np.flatnonzero(calls.call[rows["tensor"]] == calls.named(hit.graph, hit.node)).tolist()
@@ -37,7 +37,7 @@ def watchpoint_hits(
         where = f"{hit.io} {hit.slot} of {hit.op_type}" if graph.is_operator(tensor) else hit.node
         summary = f"Watchpoint {name} hit {where}: {hit.crossing}."
         incident = _incident("watchpoint", severities[name], summary, step, graph, places[0], own)
-        _open(memory, replace(incident, watchpoint=name, hits=found.count), places[0], tensor)
+        _open(memory, replace(incident, watchpoint=name, hits=found.count), places[0], tensor, found.revision)
 
 
 def overflow_records(memory: RankMemory, step: Step, graph: Graph, ignores: Ignores) -> Origin | None:
@@ -86,12 +86,18 @@ def _overflow(step: Step, graph: Graph, place: int, own: list[int]) -> Origin:
 
 
 def _continues(
-    memory: RankMemory, step: Step, hits: int, watchpoint: str | None, ignores: Ignores, ignored: bool
+    memory: RankMemory,
+    step: Step,
+    hits: int,
+    watchpoint: str | None,
+    ignores: Ignores,
+    ignored: bool,
+    revision: int = 0,
 ) -> bool:
     same = [
         at
         for at in memory.find("other")
-        if memory.episodes[at].incident.watchpoint == watchpoint
+        if memory.episodes[at].incident.watchpoint == watchpoint and memory.episodes[at].revision == revision
         if bool(ignores.covers(memory.episodes[at].incident)) == ignored
     ]
     # A value near its limit crosses it now and then, which is one case however often it happens.
@@ -101,9 +107,9 @@ def _continues(
     return at is not None
 
 
-def _open(memory: RankMemory, incident: Incident, position: int, witness: int) -> None:
+def _open(memory: RankMemory, incident: Incident, position: int, witness: int, revision: int = 0) -> None:
     origin = Origin(incident=replace(incident, evidence=()), position=position, tensor=witness)
-    memory.put(None, memory.begun(origin, "other", incident, witness))
+    memory.put(None, replace(memory.begun(origin, "other", incident, witness), revision=revision))
 
 
 def _incident(

@@ -96,6 +96,7 @@ class Judge:
         for launch in self._launches.values():
             launch.detectors.reconfigure(settings)
         severities = {each.name: each.severity for each in watchpoints if each.name != "non_finite"}
+        self._revisions = {each.name: each.revision for each in watchpoints}
         self._rules = Rules(Ignores(ignores, self._graphs), severities)
         self._grounds = None
 
@@ -178,6 +179,11 @@ class Judge:
         )
         return [each.incident for each in findings if each.harm & HOLDS_WEIGHT and not each.is_open]
 
+    def saved(self) -> dict[str, tuple[int, int]]:
+        """By the path of each of the job's latest checkpoints: its execution, and the iterations behind it."""
+        launches = sorted(self._launches.items())
+        return {each.path: (execution, each.iterations) for execution, launch in launches for each in launch.saved()}
+
     def take_dropped(self) -> int:
         """How many incidents have left the list for lack of room since the last call."""
         dropped, self._register.dropped = self._register.dropped, 0
@@ -235,8 +241,10 @@ class Judge:
     def _as_configured(self, finding: Finding) -> Finding:
         """With the watchpoints and `[[ignore]]` tables as they stand now."""
         if (watchpoint := finding.incident.watchpoint) is not None:
-            severity = self._rules.severities.get(watchpoint)
-            finding = finding.revised(severity=severity) if severity else finding.closed()
+            if self._revisions.get(watchpoint) == finding.revision:
+                finding = finding.revised(severity=self._rules.severities[watchpoint])
+            else:
+                finding = finding.closed().told("The watchpoint has since been changed or removed.")
         if finding.incident.is_alert or finding.family == "other":
             return replace(finding, incident=self._rules.ignores.apply(finding.incident))
         return finding

@@ -30,6 +30,7 @@ def kept_apart(pair: Pair) -> bool | None:
     """An ignored finding must not hide another, and each watchpoint, stall and straggler has incidents of its own."""
     earlier, later = pair.earlier, pair.later
     differ = earlier.ignored != later.ignored or earlier.watchpoint != later.watchpoint
+    differ |= pair.first.revision != pair.second.revision
     return False if differ or "progress" in (pair.cause, pair.effect) else None
 
 

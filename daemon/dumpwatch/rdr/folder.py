@@ -56,6 +56,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     dumpwatch: str = ""
     incidents: tuple[int, ...] = ()
     """Those for which it was written."""
+    runs: tuple[str, ...] = ()
+    """Those that it has records of."""
     failed: tuple[Failure, ...] = ()
     left_out: dict[str, int] = {}
 
@@ -82,6 +84,7 @@ def write(
                 bytes=sum(writer.files.values()),
                 dumpwatch=__version__,
                 incidents=incidents,
+                runs=tuple(dict.fromkeys(printable(each.run) for each in recorders if each.run)),
                 failed=tuple(writer.failed),
                 left_out={what: number for what, number in left_out.items() if number},
             )

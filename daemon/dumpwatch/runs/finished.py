@@ -24,6 +24,7 @@ from dumpwatch.tensorfiles.jobs import Measure
 class Report(Struct, frozen=True):
     view: RunView
     hits: list[Hit]
+    """Each watchpoint's earliest come first."""
     note: str | None = None
     """Set if what was checked is not simply the folder that was named."""
 
@@ -92,7 +93,8 @@ def check(
         view = RunView(
             status=status, root=engine.run.path, reader=RunReader(engine.run.path, engine.store, engine.graphs)
         )
-        yield Report(view, _interleaved(engine.store.hits()), note and printable(note))
+        hits = _interleaved(engine.store.after_first_hits(engine.store.hits()))
+        yield Report(view, hits, note and printable(note))
 
 
 def _interleaved(hits: list[Hit]) -> list[Hit]:

@@ -119,7 +119,7 @@ def _of_figure(reader: RunReader, name: str, rank: int | None, last: int | None)
         graph = reader.graph(own)
         if tensors := figures.tensors_for(graph, name):
             latest = slice(-min(last or MAX_POINTS, MAX_POINTS), None)
-            points, rows = (part[latest] for part in figures.figure(reader, graph, name, tensors, own))
+            points, rows = (part[latest] for part in figures.figure(reader, name, tensors, own))
             if len(rows):
                 found = series_of(reader.catalog, points, rows)
                 tensor = found.tensor if name == "loss" else Tensor(0, "", name, "output", 0)

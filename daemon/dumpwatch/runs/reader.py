@@ -1,14 +1,17 @@
 """What has been recorded of one run. Any thread may read it, and none can change it from here."""
 
+import secrets
 from collections.abc import Sequence
 
 from dumpwatch.graph import Graph, Graphs
 from dumpwatch.model import Incident
+from dumpwatch.roles import IS_LOGGED
 from dumpwatch.store import RunStore
+from dumpwatch.store.curves import extremes
 from dumpwatch.store.run import WHEN
 from dumpwatch.store.schema import Cursor, StepHeader
 
-__all__ = ["WHEN", "Cursor", "RunReader", "StepHeader", "step_of"]
+__all__ = ["WHEN", "Cursor", "RunReader", "StepHeader", "extremes", "step_of"]
 
 
 class RunReader:
@@ -17,12 +20,16 @@ class RunReader:
     def __init__(self, root: str, store: RunStore, graphs: Graphs) -> None:
         self.root = root
         self.name = store.name
+        self.token = secrets.token_hex(8)
+        """Tells it from any other reader, whose numbers may mean other tensors."""
         self.catalog = store.catalog
         self.steps = store.heads
         self.rows = store.rows
         self.history = store.history
         self.curves = store.curves.of
         self.hits = store.hits
+        self.first_hits = store.first_hits
+        self.after_first_hits = store.after_first_hits
         self.incidents = store.incidents
         self.cursor = store.cursor
         self.cursors = store.cursors
@@ -31,6 +38,14 @@ class RunReader:
 
     def ranks(self) -> list[int]:
         return sorted(rank for rank, _ in self._store.ranks())
+
+    def saved(self) -> dict[str, tuple[int, int]]:
+        return self._store.saved
+
+    def has_only_logs(self) -> bool:
+        """Whether all that the run shows is numbers that the job logged."""
+        declared = map(self.catalog.declarations.get, range(len(self.catalog.tensors)))
+        return len(self.catalog.tensors) > 0 and all(each and each.marks & IS_LOGGED for each in declared)
 
     def graph(self, rank: int) -> Graph:
         return self._graphs.of(rank)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+from dumpwatch import verdicts
 from dumpwatch.model import Incident, RunStatus
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def _gist(incident: Incident) -> tuple[object, ...]:
 def _log(incident: Incident, known: bool) -> None:
     event = "closed" if incident.state == "closed" else "revised" if known else "opened"
     source = f" ({incident.source})" if incident.source else ""
-    where = f"{incident.node}{source}, iteration {incident.iteration}, rank {incident.rank}"
+    where = f"{incident.node}{source}, iteration {incident.iteration}, {verdicts.ranks_at_fault(incident)}"
     level = logging.INFO if known and incident.state == "closed" else LEVELS[incident.severity]
     log.log(
         level,

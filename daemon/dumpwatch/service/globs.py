@@ -105,7 +105,8 @@ def unmatched(configured: Sequence[Run], matches: Matches) -> Iterator[RunView]:
     """A glob with no match stands in for its runs, so that a slip in it does not look like peace."""
     for path in {run.path for run in configured if matches.get(run.path) == []}:
         shown = printable(path)
-        yield RunView(status=RunStatus(name=shown, path=shown, problem=f"{shown} matches no folder yet"), root=path)
+        status = RunStatus(name=shown, path=shown, problem=f"{shown} matches no folder yet", awaited=True)
+        yield RunView(status=status, root=path)
 
 
 def resolve(configured: Sequence[Run], matches: Matches) -> list[Run]:

@@ -20,6 +20,7 @@ from dumpwatch.store import Database
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
+STOCK_SECONDS = 2.0
 QUIET_SECONDS = 1.0
 WHOLE_SECONDS = 15.0
 """An incident's snapshot waits until its step is over, or its rank is quiet, but no longer than this."""
@@ -57,6 +58,8 @@ class FlightRecorder:
     @property
     def status(self) -> RecorderStatus:
         status, since = self._writer.status, self._busy_since
+        if not self._writer.settings.enabled:
+            return replace(status, enabled=False, snapshots=())
         if since is not None and time.monotonic() - since > HANG_SECONDS:
             return replace(
                 status, problem=f"the snapshot folder has hung for over {HANG_SECONDS:.0f} s; check its disk"
@@ -102,7 +105,9 @@ class FlightRecorder:
                 await call(self._writer.take_stock)
             elif not self._signalled and not self._waiting:
                 self._departed = {}
-                await self._woken.wait()
+                with anyio.move_on_after(STOCK_SECONDS):
+                    await self._woken.wait()
+                await call(self._writer.notice_changes)
             else:
                 if any(each.is_new is None for each in self._waiting.copy().values()):
                     await call(self._drop_recorded)

@@ -23,6 +23,7 @@ from dumpwatch.runs.live import Activity, LiveRun
 from dumpwatch.service.announcer import Announcer
 from dumpwatch.service.events import Events
 from dumpwatch.service.setbacks import Setback
+from dumpwatch.stats import compiled
 from dumpwatch.store import Database, StateLostError
 
 log = logging.getLogger(__name__)
@@ -140,13 +141,13 @@ class Watch:
                     await self._woken.wait()
 
     async def _notice_hangs(self, ready: anyio.Event) -> None:
-        """A poll may be slow for good reasons. It hangs if its thread gets no work done at all."""
+        """A poll may be slow for good reasons. It hangs if its thread does no work, and waits for no compiler."""
         await ready.wait()
         worked, since = 0.0, time.monotonic()
         while True:
             await anyio.sleep(HANG_SECONDS / 5)
             before, worked = worked, time.clock_gettime(self._polling_thread) if self._polling_thread else 0.0
-            if not worked or worked != before:
+            if not worked or worked != before or compiled.compiling.is_set():
                 since = time.monotonic()
             elif not self._hung and time.monotonic() - since >= HANG_SECONDS:
                 self._hung = True

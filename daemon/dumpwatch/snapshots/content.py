@@ -130,8 +130,9 @@ class Content:
                 hits |= {
                     hit.id: hit for hit in reader.hits(rank=each.rank, iteration=each.iteration, limit=MAX_ORIGIN_HITS)
                 }
-        self._add_json(view, "WATCHPOINTS", "hits", [hits[number] for number in sorted(hits)])
-        self.left_out["hits"] += max(sum(each.hits for each in view.status.watchpoints) - len(hits), 0)
+        listed = reader.after_first_hits(hits[number] for number in sorted(hits))
+        self._add_json(view, "WATCHPOINTS", "hits", listed)
+        self.left_out["hits"] += max(sum(each.hits for each in view.status.watchpoints) - len(listed), 0)
 
     def _add_statistics(
         self,

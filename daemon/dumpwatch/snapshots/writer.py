@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from dumpwatch import rdr
 from dumpwatch.config import Config
 from dumpwatch.errors import printable
+from dumpwatch.files import Stamp, stamp_if_there
 from dumpwatch.model import Incident, RecorderStatus, Snapshot
 from dumpwatch.rdr import folder
 from dumpwatch.runs import Overview
@@ -51,6 +52,7 @@ class Writer:
         self._timeout = ReadTimeout()
         self._part_bytes: int | None = None
         self._stored: list[archive.Stored] = []
+        self._stamp: Stamp | None = None
         self._log = daemon_state.RecentLog()
         self._given: rdr.Settings | None = None
         self.configure(config)
@@ -74,6 +76,12 @@ class Writer:
             private, host = root.is_relative_to(self._state), folder.host()
             stored = [each for each in archive.listing(root) if each.manifest.trigger in archive.WORTH]
             self._publish([each for each in stored if private or each.manifest.host == host])
+
+    def notice_changes(self) -> None:
+        """Take stock if the folder has changed, as when a person has deleted a snapshot."""
+        before, self._stamp = self._stamp, stamp_if_there(str(self.settings.path))
+        if self._stamp != before:
+            self.take_stock()
 
     def is_recorded(self, incident: Incident) -> bool:
         """The claim is made once the snapshot is whole. If the daemon was killed in between, the manifest tells."""
@@ -141,12 +149,21 @@ class Writer:
 
     def _publish(self, stored: list[archive.Stored]) -> None:
         self._stored = stored
-        snapshots = tuple(
-            Snapshot(path=printable(str(each.path)), trigger=about.trigger, time=about.time, bytes=about.bytes)
-            for each in reversed(stored)
-            for about in [each.manifest]
-        )
-        self.status = replace(self.status, snapshots=snapshots)
+        self.status = replace(self.status, snapshots=tuple(map(_listed, reversed(stored))))
+
+
+def _listed(stored: archive.Stored) -> Snapshot:
+    """The manifests of 0.1.0 name no runs, but their folders do."""
+    about = stored.manifest
+    folders = (record.run for record in map(archive.parse, about.files) if record and record.run)
+    return Snapshot(
+        path=printable(str(stored.path)),
+        trigger=about.trigger,
+        time=about.time,
+        bytes=about.bytes,
+        runs=about.runs or tuple(dict.fromkeys(folders)),
+        incidents=about.incidents,
+    )
 
 
 def _key(incident: Incident) -> str:

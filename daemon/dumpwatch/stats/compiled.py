@@ -44,6 +44,8 @@ class Target(NamedTuple):
 
 _loaded: dict[tuple[str, ...], Kernel] = {}
 _loading = threading.Lock()
+compiling = threading.Event()
+"""Set while a kernel is compiled. Any other thread that needs one then stands still."""
 
 
 def kernel(*name: str) -> Kernel:
@@ -51,8 +53,16 @@ def kernel(*name: str) -> Kernel:
     if name not in _loaded:
         with _loading:
             if name not in _loaded:
-                _loaded[name] = _link(_recall(name) or _keep(name, _compile(*name)))
+                _loaded[name] = _link(_recall(name) or _keep(name, _compile_openly(name)))
     return _loaded[name]
+
+
+def _compile_openly(name: tuple[str, ...]) -> bytes:
+    compiling.set()
+    try:
+        return _compile(*name)
+    finally:
+        compiling.clear()
 
 
 @functools.cache

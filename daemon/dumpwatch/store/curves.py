@@ -92,14 +92,14 @@ class Curves:
 
 
 def extremes(points: Points, window: int) -> Any:
-    """The places of each curve's lowest and highest point, and of its first NaN, in every `window` of points."""
+    """The places of each curve's lowest and highest point, and of its first that is not finite, in every `window`."""
     starts = np.arange(0, len(points), window)
     padding = (0, -len(points) % window)
     places = [starts]
     for bit, name in enumerate(CURVES):
         values = np.pad(points[name], padding, constant_values=np.nan).reshape(-1, window)
-        absent = np.isnan(values)
-        spoilt = np.pad(points["nan"] >> bit & 1, padding).reshape(-1, window)
+        absent = ~np.isfinite(values)  # an infinity must not hide the spike before it
+        spoilt = np.pad(points["nan"] >> bit & 1, padding).reshape(-1, window) | np.isinf(values)
         found = (np.where(absent, np.inf, values).argmin(1), np.where(absent, -np.inf, values).argmax(1))
         places += [starts + each for each in (*found, spoilt.argmax(1))]
     return np.unique(np.concatenate(places))

@@ -25,7 +25,7 @@ def migrate(connection: sqlite3.Connection, version: int) -> None:
 def _from_1(connection: sqlite3.Connection) -> None:
     """Tensors gain a source and a declaration. Checkpoints hold the findings of all kinds in one shape.
 
-    Steps say which lane and stint they belong to. There are tables for skimmed steps and for curves.
+    Steps say which lane and stint they belong to. There are four more tables.
     """
     connection.execute("ALTER TABLE tensors ADD COLUMN source TEXT")
     connection.execute("ALTER TABLE tensors ADD COLUMN declaration BLOB")
@@ -33,6 +33,12 @@ def _from_1(connection: sqlite3.Connection) -> None:
     connection.execute(
         "CREATE TABLE curves (run INT, id INT, rank INT, level INT, size INT, points BLOB, UNIQUE (run, id))"
     )
+    connection.execute("CREATE TABLE saved (run INT, path TEXT, execution INT, iterations INT, UNIQUE (run, path))")
+    connection.execute("CREATE TABLE first_hits (run INT, watchpoint TEXT, hits BLOB, UNIQUE (run, watchpoint))")
+    for key in connection.execute("SELECT DISTINCT run, watchpoint FROM hits").fetchall():
+        earliest = "SELECT body FROM hits WHERE run = ? AND watchpoint = ? ORDER BY iteration, id LIMIT 20"
+        hits = [(0, msgspec.Raw(body)) for (body,) in connection.execute(earliest, key)]
+        connection.execute("INSERT INTO first_hits VALUES (?, ?, ?)", [*key, msgpack.encode(hits)])
     connection.create_function("source_of", 1, lambda body: _source_in_1(msgpack.decode(body)))
     connection.execute("UPDATE tensors SET source = source_of(body)")
     connection.create_function("header_of", 1, lambda body: msgpack.encode(_header_from_1(msgpack.decode(body))))

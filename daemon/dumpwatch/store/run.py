@@ -1,7 +1,7 @@
 """One run's part of the database."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,8 +12,10 @@ from msgspec.structs import replace
 from dumpwatch import table
 from dumpwatch.model import Hit, Incident, Layout, Tensor
 from dumpwatch.roles import Declaration
+from dumpwatch.store import first_hits
 from dumpwatch.store.curves import Curves
 from dumpwatch.store.database import Database, Statement
+from dumpwatch.store.first_hits import Dated
 from dumpwatch.store.schema import BUCKET, Cursor, Progress, RankTotals, StepHeader
 from dumpwatch.table import ROW, SCALAR, Catalog, Rows, Scalars
 
@@ -43,6 +45,10 @@ class RunStore:
         self._stored_tensors, self._stored_declarations = len(self.catalog.tensors), len(self.catalog.declared)
         self.progress = self._load(Progress, "SELECT progress FROM runs WHERE id = ?")[0]
         self.curves = Curves(self._query, self._queue)
+        self._first_hits = dict(self._load_pairs(list[Dated], "SELECT watchpoint, hits FROM first_hits WHERE run = ?"))
+        saved = self._query("SELECT path, execution, iterations FROM saved WHERE run = ?")
+        self.saved: dict[str, tuple[int, int]] = {path: (execution, count) for path, execution, count in saved}
+        """By the path of each of the job's checkpoints: its execution, and the iterations that lie behind it."""
 
     # Reading
 
@@ -157,6 +163,14 @@ class RunStore:
         found = self._load_pairs(Hit, sql, after, watchpoint, rank, iteration, node, limit)
         return [replace(hit, id=number, run=self.name) for number, hit in found]
 
+    def first_hits(self, watchpoint: str) -> list[Hit]:
+        """The earliest in the run, whichever were found first."""
+        return [replace(each.hit, run=self.name) for each in self._first_hits.get(watchpoint, ())]
+
+    def after_first_hits(self, listed: Iterable[Hit]) -> list[Hit]:
+        """Every watchpoint's earliest hits, and then the rest of these."""
+        return first_hits.in_front([hit for name in list(self._first_hits) for hit in self.first_hits(name)], listed)
+
     # Writing
 
     def _queue(self, sql: str, *parameters: Any) -> None:
@@ -221,6 +235,26 @@ class RunStore:
         self._queued.append(("INSERT INTO hits VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", rows))
         sql = "DELETE FROM hits WHERE run = ? AND watchpoint = ? AND ordinal >= ? AND ordinal < ?"
         self._queue(sql, watchpoint, KEPT_HITS, earlier + len(hits) - KEPT_HITS)
+
+    def offer_hits(self, watchpoint: str, execution: int, since: int, build: Callable[[slice], list[Hit]]) -> None:
+        """Hits from the iteration `since` on, in their order. They are built only if they may be the earliest."""
+        known = self._first_hits.get(watchpoint, [])
+        if first_hits.has_room(known, execution, since):
+            self._first_hits[watchpoint] = merged = first_hits.merged(known, execution, build(slice(first_hits.KEPT)))
+            if merged != known:
+                self._queue("INSERT OR REPLACE INTO first_hits VALUES (?, ?, ?)", watchpoint, msgpack.encode(merged))
+
+    def drop_hits(self, watchpoint: str) -> None:
+        self._first_hits.pop(watchpoint, None)
+        self._queue("DELETE FROM hits WHERE run = ? AND watchpoint = ?", watchpoint)
+        self._queue("DELETE FROM first_hits WHERE run = ? AND watchpoint = ?", watchpoint)
+
+    def put_saved(self, saved: Mapping[str, tuple[int, int]]) -> None:
+        """A path holds what was saved to it last, also when earlier steps are judged again."""
+        if news := {path: when for path, when in saved.items() if when > self.saved.get(path, (-1, 0))}:
+            self.saved = self.saved | news
+            for path, when in news.items():
+                self._queue("INSERT OR REPLACE INTO saved VALUES (?, ?, ?, ?)", path, *when)
 
     def put_incident(self, incident: Incident) -> None:
         sql = "INSERT OR REPLACE INTO incidents (run, id, body) VALUES (?, ?, ?)"

@@ -29,6 +29,10 @@ TABLES = {
     "curves": "(run INT, id INT, rank INT, level INT, size INT, points BLOB, UNIQUE (run, id))",
     "hits": """(id INTEGER PRIMARY KEY, run INT, watchpoint TEXT, ordinal INT, rank INT, iteration INT, node TEXT,
                 body BLOB, UNIQUE (run, watchpoint, ordinal))""",
+    # `hits` is a list of first_hits.Dated.
+    "first_hits": "(run INT, watchpoint TEXT, hits BLOB, UNIQUE (run, watchpoint))",
+    # The job's checkpoints. Each holds the updates of the iterations before `iterations`.
+    "saved": "(run INT, path TEXT, execution INT, iterations INT, UNIQUE (run, path))",
     "incidents": "(id INTEGER PRIMARY KEY, run INT, body BLOB)",
     "claims": "(key TEXT PRIMARY KEY) WITHOUT ROWID",
 }
@@ -42,6 +46,7 @@ Stamp = tuple[int, ...]
 class Flaw(Struct, frozen=True):
     reason: str
     stamp: Stamp
+    cut: bool = False
 
 
 class Summary(Struct, frozen=True):
@@ -147,6 +152,9 @@ class WatchpointTotals(Struct):
     hits: int = 0
     evaluated: int = 0
     reasons: dict[str, int] = {}
+    definition: bytes = b""
+    """That under which these were counted. Format 1 did not record it."""
+    revision: int = 0
 
 
 class Progress(Struct):
@@ -155,6 +163,8 @@ class Progress(Struct):
     next_step: int = 0
     unreadable_total: int = 0
     watchpoints: dict[str, WatchpointTotals] = {}
+    revision: int = 0
+    """How often a watchpoint has been changed or removed."""
     vanished_at: int = 0
     """When the run's folder, or a rank's, was last found to have gone or been emptied, in microseconds since 1970."""
     incidents_dropped: int = 0

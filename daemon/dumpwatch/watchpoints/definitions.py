@@ -1,11 +1,12 @@
 """Watchpoints as a configuration file defines them."""
 
+import hashlib
 import math
 import re
 import sys
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, json, structs
 
 from dumpwatch import settings
 from dumpwatch.errors import ConfigError
@@ -51,10 +52,17 @@ class Watchpoint(Struct, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()
     iterations: tuple[tuple[int, int | None], ...] = ()
     """Inclusive spans; None is an open end."""
+    revision: int = 0
+    """Set by a run's engine. It tells this definition from earlier ones of the same name."""
 
     @property
     def condition(self) -> str:
         return self.rule.condition.name
+
+    @property
+    def definition(self) -> bytes:
+        """A digest of all that decides which tensors hit."""
+        return hashlib.sha256(json.encode((self.rule, self.selection, self.ranks, self.iterations))).digest()[:8]
 
 
 NON_FINITE = Watchpoint(name="non_finite", severity="critical", rule=conditions.bind(conditions.CONDITIONS[13], []))

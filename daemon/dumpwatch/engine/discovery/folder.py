@@ -332,7 +332,7 @@ class Folder:
             self._progress.unreadable_total += 1
             if not quietly:
                 log.warning("%s is unreadable: %s", printable(os.fsdecode(self.path_of(name))), reason)
-        self.cursor.flaws[name] = Flaw(reason, trouble.stamp)
+        self.cursor.flaws[name] = Flaw(reason, trouble.stamp, cut=trouble.problem.kind == "incomplete")
         self.changed = True
 
     def clear(self, name: bytes) -> None:

@@ -217,7 +217,8 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, ReplicaDriftState]):
             if outvoted
             else "No copy has a majority, so nothing tells which is the wrong one."
         )
-        return drift.revised(rank=rank, story=(story,)), Watch((rank, peer), watch.base)
+        suspects = () if outvoted else tuple(sorted(copies))
+        return drift.revised(rank=rank, suspects=suspects, story=(story,)), Watch((rank, peer), watch.base)
 
     def _finding(self, rank: int, moment: Moment, tensors: Ids, frame: Frame | None) -> Finding:
         tensor = self.catalog.tensors[int(tensors[0])]

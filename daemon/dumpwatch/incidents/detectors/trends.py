@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from dumpwatch.incidents.detectors.frame import Frame
-from dumpwatch.model import Trends
+from dumpwatch.model import Sign, Trends
+from dumpwatch.table import CURVES
 
 MASK = 0.99
 """Attention masks are often filled with their type's lowest value, which is no sign of an overflow to come."""
@@ -23,12 +24,29 @@ def advance(last: Trends, frame: Frame) -> Trends:
     has_norm = frame.norm_row >= 0 or (
         frame.parts.landmarks.gradient_norm is None and frame.gradients.max(initial=-1) >= 0
     )
+    has_loss = frame.loss_row >= 0 and frame.training
+    non_finite = last.non_finite
+    if non_finite or frame.non_finite.any():
+        shown = {"loss": has_loss, "gradient_norm": has_norm}
+        signs = {name: _sign(frame, name) if now else non_finite.get(name) for name, now in shown.items()}
+        non_finite = {name: sign for name, sign in signs.items() if sign}
     return Trends(
-        _finite(frame.loss) if frame.loss_row >= 0 and frame.training else last.loss,
+        _finite(frame.loss) if has_loss else last.loss,
         _finite(frame.gradient_norm) if has_norm else last.gradient_norm,
         _finite(frame.weight_norm) if frame.values.max(initial=-1) >= 0 else last.weight_norm,
         headroom,
+        non_finite,
     )
+
+
+def _sign(frame: Frame, curve: str) -> Sign | None:
+    """What a curve is in this step, if it is not finite."""
+    if not len(frame.curve):
+        return None
+    point = frame.curve[-1]
+    if point["nan"] >> CURVES.index(curve) & 1:
+        return "nan"
+    return None if not math.isinf(point[curve]) else "+inf" if point[curve] > 0 else "-inf"
 
 
 def _finite(value: float) -> float | None:
