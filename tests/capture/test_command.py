@@ -67,6 +67,11 @@ def test_bad_usage_is_refused_before_the_job_starts(options, words):
     assert (done.returncode, os.path.exists("started")) == (2, False) and words in done.stderr
 
 
+def test_the_command_s_first_word_is_not_taken_for_a_forgotten_folder():
+    done = dumpwatch("capture", "--", "env", "touch", "started")
+    assert (done.returncode, os.listdir()) == (2, []) and "before the `--`" in done.stderr
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to_the_command", "to_its_group"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
 def test_a_signal_reaches_the_job_exactly_once(send, number):

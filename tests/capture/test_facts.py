@@ -225,3 +225,16 @@ def test_a_watchpoint_sees_a_traced_step(job):
     watchpoint = {"name": "w", "condition": "tensor_too_large", "nodes": ["block/log.0"], "max_gt": 0.1}
     (incident,) = checked(root, {"watchpoint": [watchpoint]}).incidents
     assert (incident.watchpoint, incident.source) == ("w", line_with("styles.py", "# origin: model"))
+
+
+def test_the_step_in_which_gradients_vanish_is_traced_once(job):
+    done = job("""
+        optimizer = adam(model := nn.Sequential(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 3)))
+        for step, (x, _, y) in enumerate(batches(20)):
+            model[0].bias.data -= 99 * (step == 13)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    """)
+    largest = Rows(done.capture).of(r"1/relu\.0")
+    assert list(largest) == [0, 13] and largest[13] == 0 < largest[0]

@@ -62,8 +62,8 @@ def command(
     has_wishes = bool(address or web_config or config_file or state_dir)
     if no_watch and has_wishes:
         raise click.UsageError("--no-watch leaves nothing to serve, configure or keep state for; drop one or the other")
-    if not folder:
-        raise click.BadParameter("must name a folder", param_hint="DIR")
+    if not folder or sys.argv[-len(words) - 2 :] == ["--", folder, *words]:
+        raise click.BadParameter("must name a folder, and stand before the `--`", param_hint="DIR")
     folder, began = os.path.abspath(folder), time.time()
     with tempfile.TemporaryDirectory(prefix="dumpwatch-", ignore_cleanup_errors=True) as notes:
         wishes = Wishes(folder, config_file, state_dir or Path(notes, "state"), address, web_config, began)
