@@ -1,6 +1,7 @@
 """The engine of one run. One thread at a time drives it; others read `status` and `store`."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from dumpwatch.errors import printable
 from dumpwatch.incidents import Judge
 from dumpwatch.model import Incident, RankStatus, RunStatus, Trends
 from dumpwatch.pipeline import PipelineStatus
-from dumpwatch.sources import known
+from dumpwatch.sources import known, lookup
 from dumpwatch.sources.paths import Parts, parts_of
 from dumpwatch.store import Database, RunStore
 from dumpwatch.store.schema import RankTotals
@@ -53,7 +54,7 @@ class Engine:
         """
         self.clock = clock = clock or Clock()
         self.store = store = RunStore(database, run.name, run.path)
-        self.graphs = known.graphs(run.path, store.catalog)
+        self.graphs = known.graphs(run.path, store.catalog, partial(lookup.files_of, run.path))
         self.scanner = Scanner(run.path, store, clock, run.own_ranks, within, finished)
         self.ranks = {
             number: Rank(number, run.path, store, totals, [head for _, head in store.heads(number)])

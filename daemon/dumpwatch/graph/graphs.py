@@ -1,7 +1,7 @@
 """One rank's graph across all its sources. Each question about a tensor goes to that tensor's own source."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.code_lines import CodeLines, code_lines
 from dumpwatch.graph.model_graph import Capabilities, Landmarks, Meanings, ModelGraph, Pass
+from dumpwatch.model import Observation
 from dumpwatch.roles import Fact, Marks, Weight
 from dumpwatch.table import Catalog, Rows, Step, pick
 
@@ -20,14 +21,22 @@ R = TypeVar("R")
 ByRank = Callable[[int], ModelGraph]
 Maker = Callable[[str, Calls], ByRank]
 """Called once for a run, with its folder, so that the ranks can share what is parsed."""
+FindFiles = Callable[[Sequence[str], Observation], tuple[str, str]]
+"""From a step's folders and a row: the files of its elements and of its bad samples, each "" if there is none."""
+
+
+def no_files(folders: Sequence[str], seen: Observation) -> tuple[str, str]:
+    return "", ""
 
 
 class Graphs:
     """The graphs of one run's ranks."""
 
-    def __init__(self, root: str, catalog: Catalog, makers: Mapping[str, Maker]) -> None:
+    def __init__(
+        self, root: str, catalog: Catalog, makers: Mapping[str, Maker], files_of: FindFiles = no_files
+    ) -> None:
         """`makers` are by the name of the source. Where a run has several sources, the first of them leads."""
-        self.root = root
+        self.files_of = files_of
         self.calls = Calls(catalog)
         self.lock = threading.RLock()
         """The web page asks from other threads, and answers are worked out on demand."""
@@ -57,7 +66,7 @@ class Graph:
     """
 
     def __init__(self, graphs: Graphs, rank: int) -> None:
-        self.root = graphs.root
+        self.files_of = graphs.files_of
         self._graphs = graphs
         self._catalog = graphs.calls.catalog
         self._tensors = self._catalog.tensors.values

@@ -1,6 +1,7 @@
 """The table of sources. This is the only module outside a source's own package that names one."""
 
 from dumpwatch.graph import Graphs
+from dumpwatch.graph.graphs import FindFiles, no_files
 from dumpwatch.sources.capture.source import Capture
 from dumpwatch.sources.logs.source import Logs
 from dumpwatch.sources.mindspore.source import MindSpore
@@ -13,8 +14,8 @@ SOURCES: tuple[Source, ...] = (Capture(), Msprobe(), MindSpore(), Plain(), Logs(
 """In this order they choose their files in a folder, the streams first. Where a run has several, the first leads."""
 
 
-def graphs(root: str, catalog: Catalog) -> Graphs:
-    return Graphs(root, catalog, {source.name: source.graphs for source in SOURCES})
+def graphs(root: str, catalog: Catalog, files_of: FindFiles = no_files) -> Graphs:
+    return Graphs(root, catalog, {source.name: source.graphs for source in SOURCES}, files_of)
 
 
 def named(name: str) -> Source:

@@ -39,10 +39,12 @@ def tensor_files(root: str, folders: Sequence[bytes], wanted: Sequence[Observati
     return found
 
 
-def samples_file(root: str, folders: Sequence[bytes], seen: Observation) -> str:
-    """The file that says which samples of a tensor are bad, or "" if there is none."""
-    places = [(os.path.join(root, *parts), layouts.locate(parts)) for parts in map(parts_of, folders)]
-    return next((kept.samples for path, place in places if place and (kept := _kept(path, place, seen))), "")
+def files_of(root: str, folders: Sequence[str], seen: Observation) -> tuple[str, str]:
+    """The file of a row's elements, and the one that says which of its samples are bad. `folders` are absolute."""
+    relative = [os.fsencode(folder.removeprefix(root).lstrip("/")) for folder in folders]
+    places = [(os.path.join(root, *parts), layouts.locate(parts)) for parts in map(parts_of, relative)]
+    samples = next((kept.samples for path, place in places if place and (kept := _kept(path, place, seen))), "")
+    return tensor_files(root, relative, [seen]).get(0, ""), samples
 
 
 def _kept(folder: str, place: Place, seen: Observation) -> Kept | None:

@@ -84,7 +84,7 @@ def _with_details(look: Look, episode: Finding) -> Finding:
     if not (origin and incident.is_alert):
         return episode
     if origin.elements and not episode.located:
-        episode = replace(episode.revised(location=elements.locate(look.graph.root, origin.elements)), located=True)
+        episode = replace(episode.revised(location=elements.locate(look.graph, origin.elements)), located=True)
     if not incident.source and origin.tensor >= 0 and 0 < look.memory.steps - episode.first_step <= SOURCE_STEPS:
         code = look.graph.code(origin.tensor, look.step.folder)
         episode = episode.revised(source=code.source, user_source=code.user_source)

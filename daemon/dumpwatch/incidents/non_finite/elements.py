@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from dumpwatch.errors import UnreadableError
 from dumpwatch.files import open_regular
 from dumpwatch.findings import Elements
+from dumpwatch.graph import Graph
 from dumpwatch.graph.operators import KEEPS_STATISTICS, plain
 from dumpwatch.incidents.non_finite.trace import KEPT, Trace
 from dumpwatch.roles import BACKWARD, HOLDS_BATCH, HOLDS_WEIGHT, IN_OPTIMIZER, IS_PARAMETER, UPDATE
-from dumpwatch.sources.lookup import samples_file, tensor_files
 from dumpwatch.stats import arrays
 from dumpwatch.stats.dtypes import decode
 from dumpwatch.tensorfiles import tensors
@@ -42,15 +42,14 @@ def axes(trace: Trace, row: int) -> tuple[str, ...]:
     return tuple(nouns)
 
 
-def locate(root: str, elements: Elements) -> str | None:
+def locate(graph: Graph, elements: Elements) -> str | None:
     """None if the tensor is a single number, or its file is too large, gone or changed."""
     seen = elements.seen
     if (count := seen.statistics.count or 0) <= 1:
         return None
-    folders = [os.fsencode(folder.removeprefix(root).lstrip("/")) for folder in elements.folders]
     try:
-        path = tensor_files(root, folders, [seen]).get(0) if count <= MAX_ELEMENTS else None
-        hit = _bad_positions(path, elements) if path else _bad_samples(samples_file(root, folders, seen), elements)
+        path, samples = graph.files_of(elements.folders, seen)
+        hit = _bad_positions(path, elements) if path and count <= MAX_ELEMENTS else _bad_samples(samples, elements)
     except (OSError, UnreadableError):
         return None
     if hit is None:
