@@ -18,7 +18,7 @@ def read_all(path, wanted=1000):
     """The values as tag, step and number, and what was wrong."""
     tags, offset, values, faults, more = TagTable(), 0, [], [], True
     while more:
-        chunk = event_file.read(str(path), offset, wanted, tags)
+        chunk = event_file.read(str(path), offset, path.stat().st_size, wanted, tags)
         values += [(tags[tag], step, value) for step, _, value, _, tag in chunk.values.tolist() if tag >= 0]
         faults += filter(None, (chunk.fault, chunk.tail))
         assert chunk.end > offset or not chunk.more

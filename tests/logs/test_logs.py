@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from dumpwatch import config, tags
 from dumpwatch.runs import finished
 from dumpwatch.sources.logs import search
+from dumpwatch.sources.logs.stream import LogStream
+from dumpwatch.table import Catalog
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
 from tests.support.logs import Writer, trainer_state
@@ -132,6 +134,25 @@ def test_tags_that_count_samples_or_epochs_go_with_their_step(root):
 def test_the_values_of_one_step_are_averaged(root):
     Writer(root).curves([0, 0, 1, 1], {"loss": [1.0, 3.0, 2.0, 6.0]})
     assert history(root, "loss") == [(0, 2), (1, 4)]
+
+
+def test_so_are_those_that_arrive_one_by_one(root, live):
+    """The last micro-batch of each step alone would be a leap."""
+    writer = Writer(root).add(
+        *(("loss", loss + part, step) for step, loss in enumerate(falling(80)) for part in (-2, 2))
+    )
+    for step, loss in enumerate(falling(10, first=80), 80):
+        for part in (-2, 2):
+            writer.add(("loss", NAN if (step, part) == (87, -2) else loss + part, step))
+            live.poll()
+    assert gist(live.settle()) == gist(checked(root)) == [("non_finite", "warning", "closed", 0, 87)]
+
+
+def test_no_file_of_a_process_gets_ahead_of_the_listing(root):
+    writer, stream = Writer(root).losses(falling(3)), LogStream(str(root), Catalog())
+    names = stream.claim(os.listdir(root))
+    writer.losses(falling(3, first=3), first=3)
+    assert stream.read(names, b"", 1000, False).iterations.tolist() == [0, 1, 2]
 
 
 def test_files_of_one_process_are_one_launch(root):

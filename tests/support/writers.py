@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dumpwatch.capture import facts, format, launch, records
 from dumpwatch.capture.encoder import Encoder
-from tests.support import streamed
+from tests.support import logs, streamed
 from tests.support.dump_files import DEFAULT_HEADER, TIME, call, dump_json, probed, statistic_line
 from tests.support.kit import Dump, npy
 
@@ -96,4 +96,13 @@ def capture(root, step):
     return _put(Path(folder, f"from_{first}", format.FILE), head + encoder.encode(record)[0], step.time, "ab")
 
 
-WRITERS = (mindspore_tensors, mindspore_statistics, msprobe_ranks, msprobe_processes, plain, tape, capture)
+def event_files(root, step):
+    """Each launch has a folder of its own, as with the Trainer and Lightning."""
+    folder, moment = root / f"runs/version_{step.launch}/rank_{step.rank}", step.time / 1e6
+    file = next(folder.glob("*tfevents*"), folder / f"events.out.tfevents.{int(moment)}.host.{step.launch}.0")
+    values = (logs.scalar("lr", 0.1), logs.scalar("loss", step.value))
+    records = (logs.framed(logs.event(moment, step.iteration, value)) for value in values)
+    return _put(file, b"".join(records), step.time, "ab")
+
+
+WRITERS = (mindspore_tensors, mindspore_statistics, msprobe_ranks, msprobe_processes, plain, tape, capture, event_files)

@@ -73,12 +73,12 @@ def fingerprint(path: str) -> int:
     return zlib.crc32(head) + 1 if len(head) == _FINGERPRINT_BYTES else 0
 
 
-def read(path: str, offset: int, wanted: int, tags: TagTable) -> Chunk:
-    """About `wanted` values. Raises OSError or UnreadableError."""
+def read(path: str, offset: int, size: int, wanted: int, tags: TagTable) -> Chunk:
+    """About `wanted` values from the first `size` bytes. Raises OSError or UnreadableError."""
     fields = _MINDSPORE_FIELDS if _MINDSPORE.search(os.path.basename(path)) else _TENSORBOARD_FIELDS
     with files.open_regular(path) as file:
-        left = files.stamp(file.fileno()).size - offset
-        data = os.pread(file.fileno(), max(wanted * BYTES_PER_VALUE, _LEAST_READ), offset)
+        left = max(min(files.stamp(file.fileno()).size, size) - offset, 0)
+        data = os.pread(file.fileno(), min(max(wanted * BYTES_PER_VALUE, _LEAST_READ), left), offset)
         events, values = _parse(data, wanted, fields, tags)
         if not events.done and len(data) < events.needed <= min(left, MAX_RECORD_BYTES):
             data = os.pread(file.fileno(), events.needed, offset)

@@ -21,6 +21,12 @@ TAGS_TOLD = 12
 MAX_RESTARTS = 200
 
 
+class Mean(Struct, array_like=True):
+    step: int
+    value: float
+    count: int
+
+
 class Choice(Struct, array_like=True):
     """The tag that stands for a curve."""
 
@@ -28,6 +34,8 @@ class Choice(Struct, array_like=True):
     first_step: int
     settled: bool = False
     """Once it has a second step, only a tag that the user names can take its place."""
+    mean: Mean | None = None
+    """Of its values in the latest step."""
 
 
 class Steps(NamedTuple):
@@ -95,8 +103,22 @@ class Track(Struct, kw_only=True):
         self._remember(values, is_clock, names)
         placed = values.copy()
         placed["step"] = iterations
-        placed = _averaged(pick(placed, placed["tag"] != RESTART))
+        placed, counts = _averaged(pick(placed, placed["tag"] != RESTART))
+        self._carry_means(placed, counts, table)
         return Steps(placed, self._positions(placed["step"]), end)
+
+    def _carry_means(self, values: Values, counts: Ints, table: TagTable) -> None:
+        """A step that is read in parts has a row for each. For a curve, the last is the mean of the whole step."""
+        for choice in self.curves.values():
+            own = np.flatnonzero(values["tag"] == table.id(choice.tag))
+            if not own.size:
+                continue
+            first, last = own[0], own[-1]
+            if (mean := choice.mean) and mean.step == values["step"][first]:
+                share = int(counts[first]) / (int(counts[first]) + mean.count)
+                values["value"][first] = share * float(values["value"][first]) + (1 - share) * mean.value
+                counts[first] += mean.count
+            choice.mean = Mean(int(values["step"][last]), float(values["value"][last]), int(counts[last]))
 
     def _positions(self, iterations: Ints) -> Ints:
         positions = np.arange(len(iterations)) - iterations.searchsorted(iterations)
@@ -109,6 +131,8 @@ class Track(Struct, kw_only=True):
         if self.tick is not None or self.position:
             self.restarts += 1
             self.tick, self.stride, self.reached, self.position = None, 0, 0, 0
+            for choice in self.curves.values():
+                choice.mean = None
 
     def _choose_curves(self, values: Values, names: dict[str, tuple[int, int]], settings: Tags) -> None:
         for name, (first, _) in names.items():
@@ -182,14 +206,14 @@ def _settle(choice: Choice, values: Values, tag: int) -> None:
     choice.settled = choice.settled or bool((values["step"][values["tag"] == tag] != choice.first_step).any())
 
 
-def _averaged(values: Values) -> Values:
-    """One value for each tag in each step. Jobs that accumulate gradients often log every micro-batch."""
+def _averaged(values: Values) -> tuple[Values, Ints]:
+    """One value for each tag in each step, and of how many it is the mean. Jobs often log every micro-batch."""
     steps = np.cumsum(np.diff(values["step"], prepend=values["step"][:1]) > 0)
     keys = steps * (values["tag"].max(initial=0) + 1) + values["tag"]
     if np.diff(np.sort(keys, kind="stable")).all():
-        return values
+        return values, np.ones(len(values), np.int64)
     _, firsts, groups, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     order = firsts.argsort()
     merged = pick(values, firsts[order])
     merged["value"] = np.bincount(groups, values["value"] / counts[groups])[order]
-    return merged
+    return merged, counts[order]

@@ -91,13 +91,14 @@ def read(
     """`unread` are one writer's files that have grown, the first begun first. Those that fail go into `errors`."""
     chunks: list[tuple[EventFile, int, Chunk]] = []
     horizons = []  # values after the least of these may come later than some that are still unread
-    room = 4 * wanted
+    room, share = 4 * wanted, max(wanted // len(unread), 256)
     for path, file, stamp in unread:
         if room <= 0:
             horizons.append(float(name_of(path).begun))
             break
         try:
-            chunk = event_file.read(os.path.join(root, path), file.offset, max(wanted // len(unread), 256), tags)
+            # What came after the listing waits for the next, so that no file gets ahead of its writer's others.
+            chunk = event_file.read(os.path.join(root, path), file.offset, stamp.size, share, tags)
         except (OSError, UnreadableError) as error:
             errors[path] = files.problem(error)
             continue
