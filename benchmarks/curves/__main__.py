@@ -5,18 +5,13 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.curves.scoring import RULES, curves
-from tests.support.samples import OUTSIDE, OWN, unpack
+from benchmarks.curves.scoring import RULES, curves, parts
 
 
 def main() -> None:
     print("| Curves | Rules | Faults found | Healthy runs that warn |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        trained = unpack(OWN / "trained.tar.xz", Path(scratch))
-        parts = {"trained, for tuning": trained / "tuning", "trained, held out": trained / "held_out"}
-        if (public := OUTSIDE / "curves.tar.xz").exists():
-            parts = {"public": unpack(public, Path(scratch))} | parts
-        for part, folder in parts.items():
+        for part, folder in parts(Path(scratch)).items():
             runs = list(curves(folder))
             total = Counter(curve.truth["label"] for curve in runs)
             for name, rule in RULES.items():

@@ -64,8 +64,7 @@ TUNING = [
     Run("autoencoder", 2e-3, schedule="constant", steps=12_000),
 ]
 
-# Most of these tasks, and every one of these seeds, are absent above.
-HELD_OUT = [
+TUNING += [
     run._replace(seed=1)
     for run in [
         *sweep("lstm", [1, 4, 12], schedule="constant"),
@@ -87,5 +86,47 @@ HELD_OUT = [
         Run("gpt", 0.15, schedule="slow_warm_up"),
         Run("gpt", 8e-3, "no_zero_grad"),
         Run("gan", 5e-4, schedule="constant", steps=2000),
+    ]
+]
+
+# Each has another seed and rate than its task has above. Whoever changes a rule for their sake must move them there.
+HELD_OUT = [
+    run._replace(seed=2)
+    for run in [
+        *sweep("gpt", [6e-3, 6e-2], schedule="constant", steps=800),
+        Run("gpt", 0.25, schedule="ramp", steps=900),
+        Run("gpt", 4e-3, "rate_jump", steps=700),
+        Run("gpt", 7e-3, "corrupt_batches", schedule="constant", steps=700),
+        Run("postnorm", 4e-3, "few_samples", steps=800),
+        Run("postnorm", 4e-2, schedule="ramp", steps=800),
+        Run("lstm", 3, "sorted_batches"),
+        Run("lstm", 6, schedule="restarts"),
+        Run("lstm", 50, schedule="ramp"),
+        Run("lstm", 2.5, "rate_burst"),
+        Run("lstm", 1.5, "shuffled_labels", every=5, steps=1500),
+        *sweep("cnn", [0.015, 0.06], schedule="steps"),
+        Run("cnn", 1, schedule="ramp"),
+        Run("cnn", 0.04, "lost_weights"),
+        Run("cnn", 0.025, "rate_burst"),
+        Run("resnet", 0.07, schedule="restarts"),
+        Run("resnet", 0.04, "unscaled_inputs"),
+        Run("resnet", 0.6, schedule="ramp"),
+        *sweep("vit", [4e-3], steps=900),
+        Run("vit", 0.06, schedule="slow_warm_up", steps=900),
+        Run("vit", 1.5e-3, "lost_weights", every=4, steps=900),
+        *sweep("diffusion", [4e-3], steps=3000),
+        Run("diffusion", 0.06, schedule="ramp"),
+        Run("diffusion", 3e-3, "rate_jump"),
+        Run("autoencoder", 5e-3, schedule="restarts"),
+        Run("autoencoder", 0.05, schedule="ramp"),
+        Run("autoencoder", 4e-3, "lost_optimizer", schedule="constant"),
+        Run("vae", 4e-3, "single_sample"),
+        Run("vae", 3e-3, "rate_burst"),
+        *sweep("gan", [3e-4], schedule="constant", steps=2000),
+        *sweep("reinforce", [6e-3], schedule="constant", steps=500),
+        *sweep("dqn", [1e-3], schedule="constant", steps=2000),
+        *sweep("grpo", [3e-3, 0.2], schedule="constant", steps=800),
+        *sweep("ppo", [3e-3, 3e-2], schedule="constant", steps=800),
+        *sweep("dpo", [1e-3, 2e-2], steps=600),
     ]
 ]

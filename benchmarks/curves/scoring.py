@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.support.live import checked
 from tests.support.logs import Writer
+from tests.support.samples import OUTSIDE, OWN, unpack
 
 ROWS, SLOW_ROWS = 20, 300
 """A fault is found if an alarm is dated so near to its onset."""
@@ -37,6 +38,13 @@ class Curve(NamedTuple):
 
     def is_right(self, alarms):
         return self.is_found(alarms) if self.truth["label"] == "faulty" else not any(each.warns for each in alarms)
+
+
+def parts(scratch: Path) -> dict[str, Path]:
+    """The folders of labelled runs, which it unpacks."""
+    trained, public = unpack(OWN / "trained.tar.xz", scratch), OUTSIDE / "curves.tar.xz"
+    own = {"trained, for tuning": trained / "tuning", "trained, held out": trained / "held_out"}
+    return {"public": unpack(public, scratch)} | own if public.exists() else own
 
 
 def curves(folder: Path) -> Iterator[Curve]:

@@ -88,6 +88,16 @@ def test_a_slow_divergence_is_dated_near_its_onset(judge, loss, norm, words):
     assert 600 <= found.iteration <= 900
 
 
+def test_a_network_that_learns_and_dies_at_once_is_not_said_to_recover(judge):
+    loss = np.where(during(50), 2.3 + noise(0.01), (2.3 - 1.7 * ramp(8, 25)) * np.exp(noise(0.3)))
+    assert [each.state for each in judge(loss) if each.is_alert] == ["open"]
+
+
+def test_a_rare_task_with_a_higher_loss_soon_stops_warning(judge):
+    found = judge(LOSS * np.where(STEPS % 70 == 69, 3, 1))
+    assert 1 <= len(found) <= spikes.HABIT
+
+
 def test_a_divergence_that_ends_in_nan_is_the_start_of_that_incident(judge):
     (found,) = judge(np.where(during(1400), math.nan, LOSS + 1.5 * ramp(600, 900)))
     assert (found.kind, found.iteration) == ("non_finite", 1400)

@@ -24,6 +24,8 @@ LOST = 0.03
 HABIT = 2.0
 """A loss that has wandered up and come back must go so many times as far."""
 WILD = 6.0
+LEARNT, UNTRAINED = 0.3, 0.1
+"""Shares of the first loss: how far a block must once have fallen below it, and how near a dead network stays."""
 
 
 class Limits(NamedTuple):
@@ -72,6 +74,8 @@ class Drift(Struct, kw_only=True):
     """The iteration with which the first block ended."""
     best: Low = field(default_factory=Low)
     best_at: int = 0
+    best_block: Low = field(default_factory=Low)
+    """A network may learn and die too soon for the level to show it."""
     climb: float = 0.0
     wander: float = 0.0
     """The highest rise above the best level, as a share of it: since the loss was last there, and before."""
@@ -109,9 +113,8 @@ class Drift(Struct, kw_only=True):
             return Drift()
         if iteration <= max(self.best_at, self.found.onset if self.found else 0):
             return Drift(shape=replace(self.shape), first=self.first, peak_rate=self.peak_rate)
-        best, calmest, norm = (Low(low.value) for low in (self.best, self.calmest, self.lowest_norm))
         fresh: dict[str, list[float]] = {name: [] for name in ("losses", "norms", "levels", "swings", "norm_levels")}
-        lows = {"best": best, "calmest": calmest, "lowest_norm": norm}
+        lows = {name: Low(getattr(self, name).value) for name in ("best", "best_block", "calmest", "lowest_norm")}
         return replace(self, shape=replace(self.shape), found=None, streak=0, **lows, **fresh)
 
     def _sum_up(self, rate: float) -> None:
@@ -128,7 +131,7 @@ class Drift(Struct, kw_only=True):
 
     def _forgive(self) -> None:
         """A schedule that returns to a higher rate gives up some of what the lower one gained."""
-        self.best, self.stalled_at, self.streak = Low(), math.inf, 0
+        self.best, self.best_block, self.stalled_at, self.streak = Low(), Low(), math.inf, 0
         self.levels, self.swings, self.norm_levels = self.levels[-1:], self.swings[-1:], self.norm_levels[-1:]
 
     def _judge(self, iteration: int, limits: Limits, ended: list[Divergence]) -> None:
@@ -143,6 +146,7 @@ class Drift(Struct, kw_only=True):
             self.best_at, self.best_swing = iteration, swing
         self.best.follow(level, self.levels[-1], self._rise_that_counts(swing, limits) / 2, iteration)
         self._note_wandering(level)
+        self.best_block.follow(self.levels[-1], self.levels[-1], UNTRAINED * abs(self.shape.start or 0), iteration)
         self.calmest.follow(swing, self.swings[-1], 1.5 * min(self.calmest.value, swing), iteration)
         if norm > 0:
             self.lowest_norm.follow(norm, self.norm_levels[-1], min(self.lowest_norm.value, norm), iteration)
@@ -197,6 +201,9 @@ class Drift(Struct, kw_only=True):
             return found("stalls", self.lowest_norm, self.lowest_norm.value, norm)
         if level - best > ease * self._rise_that_counts(swing, limits):
             return found("turns_up", self.best, best, level)
+        had_learnt = start - self.best_block.value > LEARNT * abs(start)
+        if had_learnt and max(start - level, swing) < UNTRAINED * abs(start):
+            return found("turns_up", self.best_block, self.best_block.value, level)
         is_wide = swing > ease * max(2 * (limits.loss_factor - 1) * abs(best), 3 * LOST * (start - best))
         if (
             is_wide

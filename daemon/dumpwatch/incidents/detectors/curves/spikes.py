@@ -17,7 +17,7 @@ CALM = 3
 CONVERGED = 0.03
 """A loss below this share of its start has learnt most samples."""
 HABIT = 8
-"""After so many brief and harmless spikes, one of their size is a hard batch."""
+"""After so many brief spikes, one of their size is a hard batch, as when a rare task has a higher loss."""
 
 
 class Spike(Struct, kw_only=True):
@@ -78,7 +78,7 @@ class Spikes(Struct, kw_only=True):
     bars: Bars = Bars()
     spike: Spike | None = None
     bumps: list[float] = []
-    """The greatest heights of the brief and harmless spikes, in order."""
+    """The greatest heights of the brief spikes, in order."""
     longest: int = 0
     """Of the spikes that did not double and came back, as at each pass over sorted data."""
     resumed_at: int | None = None
@@ -148,7 +148,7 @@ class Spikes(Struct, kw_only=True):
     def _learn_from(self, spike: Spike) -> None:
         if not spike.has_doubled:
             self.longest = max(self.longest, spike.points)
-        if spike.is_harmless and spike.points <= BRIEF:
+        if spike.points <= BRIEF:
             self.bumps = sorted([*self.bumps, spike.height])[-HABIT:]
 
     def _stands_out(self, spike: Spike, loss: float) -> bool:
