@@ -98,6 +98,11 @@ def test_a_rare_task_with_a_higher_loss_soon_stops_warning(judge):
     assert 1 <= len(found) <= spikes.HABIT
 
 
+def test_violent_spikes_never_become_a_habit(judge):
+    found = judge(LOSS * np.where(STEPS % 100 == 69, 1000, 1))
+    assert max(each.last_iteration for each in found if each.is_alert) == 1469
+
+
 def test_a_divergence_that_ends_in_nan_is_the_start_of_that_incident(judge):
     (found,) = judge(np.where(during(1400), math.nan, LOSS + 1.5 * ramp(600, 900)))
     assert (found.kind, found.iteration) == ("non_finite", 1400)

@@ -18,6 +18,8 @@ CONVERGED = 0.03
 """A loss below this share of its start has learnt most samples."""
 HABIT = 8
 """After so many brief spikes, one of their size is a hard batch, as when a rare task has a higher loss."""
+MODEST = 4
+"""A spike that rises by so many levels is no hard batch, however often it comes."""
 
 
 class Spike(Struct, kw_only=True):
@@ -148,7 +150,7 @@ class Spikes(Struct, kw_only=True):
     def _learn_from(self, spike: Spike) -> None:
         if not spike.has_doubled:
             self.longest = max(self.longest, spike.points)
-        if spike.points <= BRIEF:
+        if spike.points <= BRIEF and (spike.is_harmless or spike.height < MODEST):
             self.bumps = sorted([*self.bumps, spike.height])[-HABIT:]
 
     def _stands_out(self, spike: Spike, loss: float) -> bool:
