@@ -18,6 +18,7 @@ COMMANDS = (
     "capture",
     "run",
     "check",
+    "compare",
     "status",
     "history",
     "stats",

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
-from dumpwatch.cli.output import config_option, json_option, plain, print_json
+from dumpwatch.cli.output import config_option, json_option, plain, print_json, progress_bar
 from dumpwatch.errors import DumpwatchError, internal, printable
 
 if TYPE_CHECKING:
@@ -41,7 +40,11 @@ def command(
     settings = config.load(config_file)
     settings = replace(settings, workers=workers or settings.workers)
     with contextlib.ExitStack() as stack:
-        with _progress_bar() as progress:
+        with progress_bar() as show:
+
+            def progress(status: RunStatus) -> None:
+                show("Checking tensors", status.checked.tensors, status.checked.tensors + status.backlog)
+
             if scheduler:
                 from dumpwatch import cluster
 
@@ -85,20 +88,3 @@ def _print_failure(folder: str, error: Exception) -> None:
 
     path, problem = printable(os.path.abspath(folder)), f"checking has stopped at {internal(error)}"
     _print_json(RunStatus(name=os.path.basename(path), path=path, problem=problem), [])
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[RunStatus], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    with Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
-    ) as bar:
-        task = bar.add_task("Checking tensors", total=None)
-        yield lambda status: bar.update(
-            task, completed=status.checked.tensors, total=status.checked.tensors + status.backlog
-        )

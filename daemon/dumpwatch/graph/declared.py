@@ -113,6 +113,14 @@ class DeclaredGraph(ModelGraph):
     def enclosing(self, tensor: int, folder: str) -> str | None:
         return self._of(tensor).module
 
+    def returned_by(self, tensor: int) -> tuple[str, ...]:
+        declared = self._of(tensor)
+        is_sampled = declared.role == Role.ACTIVATION and declared.module == self._tensors[tensor].node
+        return (self._tensors[tensor].node,) if is_sampled else declared.output_of
+
+    def arguments(self, tensor: int, folder: str) -> dict[str, str]:
+        return dict(self._of(tensor).arguments)
+
     def full_name(self, tensor: int) -> str | None:
         return self._of(tensor).name
 

@@ -204,6 +204,14 @@ class Graph:
         return self._of(tensor).enclosing(tensor, folder)
 
     @_locked
+    def returned_by(self, tensor: int) -> tuple[str, ...]:
+        return self._of(tensor).returned_by(tensor)
+
+    @_locked
+    def arguments(self, tensor: int, folder: str) -> dict[str, str]:
+        return self._of(tensor).arguments(tensor, folder)
+
+    @_locked
     def pass_of(self, tensor: int) -> Pass | None:
         return self._of(tensor).pass_of(tensor)
 

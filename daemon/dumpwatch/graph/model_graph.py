@@ -146,6 +146,14 @@ class ModelGraph:
         """The module that the tensor's call ran inside."""
         return None
 
+    def returned_by(self, tensor: int) -> tuple[str, ...]:
+        """The paths of the modules whose result the tensor is, such as `layers.1.mlp`, the innermost first."""
+        return ()
+
+    def arguments(self, tensor: int, folder: str) -> dict[str, str]:
+        """Those of its call's arguments that are no tensors, by position or name, as Python writes them."""
+        return {}
+
     def full_name(self, tensor: int) -> str | None:
         """As the model spells it, where that differs from the node."""
         return None

@@ -51,14 +51,7 @@ def check(
     batch_seconds: float = 0.25,
 ) -> Iterator[Report]:
     """Check every tensor in `folder`. The report's history lasts until the block ends. Raises ConfigError."""
-    path = os.path.abspath(folder)
-    try:
-        os.scandir(path).close()
-    except NotADirectoryError as error:
-        raise ConfigError(f"{folder} is not a folder; for a single file use `dumpwatch stats`") from error
-    except OSError as error:
-        raise ConfigError(f"{folder}: {error.strerror}; name a dump folder that this user can read") from error
-
+    path = require_folder(folder)
     with contextlib.closing(Database()) as database:
 
         def drive(root: str, within: Parts = ()) -> Engine:
@@ -104,6 +97,18 @@ def _interleaved(hits: list[Hit]) -> list[Hit]:
         series.setdefault((hit.watchpoint, hit.rank), []).append(hit)
     merged = heapq.merge(*series.values(), key=lambda hit: (hit.iteration, hit.rank, hit.sequence, hit.watchpoint))
     return [replace(hit, id=number) for number, hit in enumerate(merged, 1)]
+
+
+def require_folder(folder: str) -> str:
+    """Its absolute path. Raises ConfigError."""
+    path = os.path.abspath(folder)
+    try:
+        os.scandir(path).close()
+    except NotADirectoryError as error:
+        raise ConfigError(f"{folder} is not a folder; for a single file use `dumpwatch stats`") from error
+    except OSError as error:
+        raise ConfigError(f"{folder}: {error.strerror}; name a dump folder that this user can read") from error
+    return path
 
 
 def _is_empty(status: RunStatus, apart_from: str) -> bool:

@@ -8,7 +8,10 @@ import re
 from pathlib import Path
 
 _STATIC = Path(__file__).with_name("static")
-_SCRIPTS = ("dom.js", "sources.js", "plot.js", "history.js", "page.js")
+_SCRIPTS = {
+    "page.js": ("dom.js", "sources.js", "plot.js", "history.js", "page.js"),
+    "compare.js": ("dom.js", "sources.js", "plot.js", "compare.js"),
+}
 
 MEDIA_TYPES = {
     "page.css": "text/css",
@@ -33,10 +36,10 @@ def unwanted_styles() -> list[str]:
 
 
 def read(name: str) -> bytes:
-    """One of MEDIA_TYPES."""
+    """One of MEDIA_TYPES, or the script of a comparison."""
     if name == "plotly.js":
         return path_of_plotly().read_bytes()
-    return b"\n".join((_STATIC / file).read_bytes() for file in (_SCRIPTS if name == "page.js" else (name,)))
+    return b"\n".join((_STATIC / file).read_bytes() for file in _SCRIPTS.get(name, (name,)))
 
 
 @functools.cache

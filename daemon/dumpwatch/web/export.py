@@ -25,8 +25,11 @@ MAX_MAPS = 4
 
 
 def write(view: RunView, file: str) -> None:
+    save(render(view), file)
+
+
+def save(html: str, file: str) -> None:
     """Raises ConfigError if the file cannot be written."""
-    html = render(view)
     try:
         with open(file, "w", encoding="utf-8", newline="") as stream:
             stream.write(html)
@@ -46,17 +49,21 @@ def render(view: RunView) -> str:
         | {f"rank={rank}": page.map_of(view, rank, None) for rank in ranks[:MAX_MAPS]},
         "hits": page.hits_of(view),
     }
-    style, script, plotly = map(assets.read, ("page.css", "page.js", "plotly.js"))
-    embedded: dict[str, object] = {
+    return page.report(view, _pipeline(view), embed(msgspec.json.encode(data), "page.js"))
+
+
+def embed(data: bytes, script_name: str) -> dict[str, object]:
+    """All that a template needs to make a page that stands alone, with this JSON in it."""
+    style, script, plotly = map(assets.read, ("page.css", script_name, "plotly.js"))
+    return {
         "policy": assets.policy(
             f"{assets.digest(script)} {assets.digest(plotly)}", assets.digest(style), "img-src data:"
         ),
         "style": style.decode(),
         "script": script.decode(),
         "icon": base64.b64encode(assets.read("icon.svg")).decode(),
-        "packed": {"data": _pack(msgspec.json.encode(data)), "plotly": _pack(plotly)},
+        "packed": {"data": _pack(data), "plotly": _pack(plotly)},
     }
-    return page.report(view, _pipeline(view), embedded)
 
 
 def _pack(content: bytes) -> str:

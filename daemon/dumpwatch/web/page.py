@@ -41,7 +41,7 @@ _ENVIRONMENT.filters.update(
 )
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _ENVIRONMENT.get_template(template).render(values)
 
 
@@ -50,16 +50,16 @@ def most_urgent(views: Sequence[RunView]) -> RunView | None:
 
 
 def whole(overview: Overview, view: RunView | None, notice: str = "") -> str:
-    return _render("page.html", **_live_context(overview, view), notice=notice)
+    return render("page.html", **_live_context(overview, view), notice=notice)
 
 
 def changing(overview: Overview, view: RunView | None) -> str:
     """The parts that the browser fetches again every second. They need no database."""
-    return _render("changing.html", **_live_context(overview, view))
+    return render("changing.html", **_live_context(overview, view))
 
 
 def report(view: RunView, pipeline: PipelineStatus, embedded: dict[str, object]) -> str:
-    return _render("page.html", **_context(Overview(runs=(view,)), view, pipeline, live=False), **embedded, notice="")
+    return render("page.html", **_context(Overview(runs=(view,)), view, pipeline, live=False), **embedded, notice="")
 
 
 def _live_context(overview: Overview, view: RunView | None) -> dict[str, Any]:
@@ -120,13 +120,13 @@ def map_of(view: RunView, rank: int, incident: Incident | None) -> str:
     assert view.reader
     known = any(each.rank == rank for each in view.status.ranks)
     drawn = spread.draw(view.reader, view.reader.graph(rank) if known else None, rank, incident)
-    return _render("map.html", map=drawn, incident=incident)
+    return render("map.html", map=drawn, incident=incident)
 
 
 def hits_of(view: RunView) -> str:
     """The first hits of each watchpoint."""
     assert view.reader
     hit = [each for each in view.status.watchpoints if each.hits][:MAX_WATCHPOINTS_WITH_HITS]
-    return _render(
+    return render(
         "hits.html", hits=[one for each in hit for one in view.reader.hits(watchpoint=each.name, limit=MAX_HITS)]
     )

@@ -1,5 +1,6 @@
 """The text of msprobe's `dump.json`, as a list of tensors in the order of execution."""
 
+import json
 import math
 import operator
 import re
@@ -76,6 +77,15 @@ def parse(text: str, catalog: Catalog) -> Dump:
         if "truncated" in str(error) or not text[-4096:].rstrip().endswith("}"):
             raise IncompleteError("the JSON is cut off") from None
         raise UnreadableError(str(error)) from None
+
+
+def record(text: str, name: str) -> dict[str, Any]:
+    """One call's record, without the work of parsing the others. It is empty if there is no readable one."""
+    start = re.search(rf'"{re.escape(name)}"\s*:\s*(?={{)', text)
+    try:
+        return json.JSONDecoder().raw_decode(text, start.end())[0] if start else {}
+    except (ValueError, RecursionError):
+        return {}
 
 
 class _Flattener:

@@ -144,6 +144,12 @@ class InferredGraph(ModelGraph):
     def enclosing(self, tensor: int, folder: str) -> str | None:
         return stacks.enclosing(folder or self._folder, self._tensors[tensor].node)
 
+    def returned_by(self, tensor: int) -> tuple[str, ...]:
+        return names.returned_by(self._tensors[tensor])
+
+    def arguments(self, tensor: int, folder: str) -> dict[str, str]:
+        return stacks.arguments(folder or self._folder, self._tensors[tensor].node)
+
     def full_name(self, tensor: int) -> str | None:
         return names.parameter_name(self._tensors[tensor])
 

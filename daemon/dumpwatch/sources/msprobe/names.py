@@ -38,6 +38,12 @@ def parameter_name(tensor: Tensor) -> str | None:
     return f"{module[1]}.{own}" if module[1] else own
 
 
+def returned_by(tensor: Tensor) -> tuple[str, ...]:
+    """`fc1`, for the result of `Module.fc1.Linear.forward.0`."""
+    module = _MODULE.fullmatch(tensor.node) if tensor.io == "output" and not is_backward(tensor.node) else None
+    return (module[1] or "",) if module else ()
+
+
 def is_backward(node: str) -> bool:
     """Whether it is the record of a backward call, or of a module's gradients."""
     return ".backward" in node or ".parameters_grad" in node

@@ -16,6 +16,8 @@ _FUSED = re.compile(r"fused(adamw?|sgd|adagrad)")
 _STATE_LISTS = re.compile(r"input_args\.[234]\.")
 """A fused optimizer takes the weights, the gradients, and then a list for each kind of state."""
 _NORMS = ("norm", "vectornorm", "foreachnorm")
+_BEFORE_THE_UPDATE = (*_NORMS, "foreachmul", "ampforeachnonfinitecheckandunscale")
+"""They unscale and clip the gradients, so what they read is not yet what is applied."""
 
 
 def writes(step: RecordedStep) -> Iterator[tuple[int, int]]:
@@ -41,6 +43,7 @@ def find_updates(step: RecordedStep, values: list[int], weights: list[int]) -> d
     for weight, end in sorted(_last_writes(step, values, weights, written).items(), key=lambda item: item[1]):
         # The first tensor of its shape that the optimizer reads without writing, since the previous weight.
         reads = (at for at in range(start, end) if layouts[at] == layouts[weight] and not step.output[at])
+        reads = (at for at in reads if step.name(at) not in _BEFORE_THE_UPDATE)
         gradient = next((at for at in reads if at not in targets and not step.needs_grad[at]), None)
         if gradient is not None:
             step.roles[gradient] = Role.GRADIENT

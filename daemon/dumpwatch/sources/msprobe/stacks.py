@@ -1,4 +1,4 @@
-"""The files beside `dump.json` that say where each call was made."""
+"""The files beside `dump.json` that say where each call was made, and what else a call was given."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import msgspec
 from dumpwatch.errors import UnreadableError
 from dumpwatch.files import read_bytes, text
 from dumpwatch.roles import Frame
+from dumpwatch.sources.msprobe import dump_json
 from dumpwatch.sources.msprobe.names import forward_name
 
 FILES = STACKS, MODULES = "stack.json", "construct.json"
@@ -35,6 +36,27 @@ def enclosing(folder: str, node: str) -> str | None:
     if isinstance(parent, list) and parent:
         parent = parent[0]
     return parent if isinstance(parent, str) else None
+
+
+def arguments(folder: str, node: str) -> dict[str, str]:
+    """From `dump.json`, in which a value that is no tensor has only a `type` and a `value`."""
+    try:
+        record = dump_json.record(text(read_bytes(os.path.join(folder, "dump.json"), dump_json.MAX_BYTES)), node)
+    except (OSError, UnreadableError):
+        return {}
+    by_place, by_name = record.get("input_args"), record.get("input_kwargs")
+    given = [
+        *(enumerate(by_place) if isinstance(by_place, list) else ()),
+        *(by_name.items() if isinstance(by_name, dict) else ()),
+    ]
+    return {str(name): repr(value) for name, each in given if (value := _plain_value(each)) is not None}
+
+
+def _plain_value(given: object) -> object:
+    if isinstance(given, list):
+        values = tuple(each.get("value") if isinstance(each, dict) else None for each in given)
+        return None if None in values or not values else values
+    return given.get("value") if isinstance(given, dict) else None
 
 
 def _side_file(path: str) -> dict[str, object]:

@@ -1,0 +1,169 @@
+"""How large a difference rounding can explain. The factors were set on the pairs in benchmarks/pairs."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from dumpwatch.compare.outline import FORWARD, Mask, Outline
+from dumpwatch.compare.precision import HALF, HIGH, MEAN, SINGLE, Numbers
+from dumpwatch.compare.step import Step
+from dumpwatch.graph import operators
+
+OWN = 5.0
+"""A layer may add so many units of its type."""
+SPREAD = 4.0
+"""A layer may enlarge the error of the layers before it so many times."""
+DRIFT = 12.0
+"""The same, from one iteration to the next."""
+BACKWARD_SPREAD = 3.0
+"""Gradients are sums that mostly cancel, so they get this many times the tolerance of the forward pass."""
+KINK = 0.03
+"""Once the forward passes differ at all, a rectifier or a maximum may pass a gradient in one run only."""
+CHOICE = 0.5
+"""After a choice that rounding may have turned, such as that of an expert."""
+DRIFTED_FORWARD, DRIFTED_BACKWARD, DRIFTED_UPDATE = 0.02, 0.6, 0.15
+"""The least tolerances once the weights have drifted apart. A kink can enlarge the drift at any time."""
+UPDATE_SPREAD = 2.0
+"""An adaptive optimizer turns a relative error g of the gradient into about the root of g, by flipping signs."""
+LONE_UPDATE = 15.0
+"""For a single weight, this many times the tolerance for most of them."""
+SAME_UPDATE = 1e-3
+"""Between two ways to compute one update from the very same gradients."""
+SATURATED = 1.5
+"""A tolerance at which statistics can show no difference any more."""
+LEAST = 32 * SINGLE
+"""For a loss or a gradient, which are long sums even where no row shows their terms."""
+MAX_GAIN = 100.0
+
+_CHOOSES = re.compile(r".*(topk|router|moe|experts|fakequant).*|(arg)?sort|argmin|round")
+_CANCELS = re.compile(r"add|addn|sub|sum|mean")
+_PERIODIC = ("sin", "cos", "exp")
+
+
+@dataclass
+class Carried:
+    """The error that one rank's runs have gathered in earlier iterations."""
+
+    exact: bool = True
+    """Nothing has differed in any bit."""
+    steps: int = 0
+    unit: float = 0.0
+    """Of the coarsest type."""
+    forward: float = 0.0
+    backward: float = 0.0
+    weights: float = 0.0
+    """The largest gaps among the layers' results, the gradients and the weights."""
+    usual_backward: float = 0.0
+    """The largest median of a step's gaps among the gradients."""
+
+    @property
+    def has_drifted(self) -> bool:
+        return self.steps > 0 and not self.exact
+
+    @property
+    def floor(self) -> float:
+        """The tolerance with which a forward pass begins."""
+        return max(DRIFTED_FORWARD, DRIFT * max(self.forward, self.weights)) if self.has_drifted else 0.0
+
+
+def forward_tolerances(step: Step, unit: Numbers, gaps: Numbers, anchors: Mask, carried: Carried) -> Numbers:
+    """For each row of the base step. `unit` is the coarser of the two runs', and `gaps` are 0 without a partner."""
+    outline = step.outline
+    forward = (outline.phase == FORWARD) & outline.counts
+    kinds = _Kinds.of(outline)
+    # A whole number that was stored in a float, such as a mask, tells nothing of the type that the job computes in.
+    coarsest = np.maximum.accumulate(np.where(forward & ~outline.holds_weight, unit, 0))
+    # Sums are taken in float32 at least, and the error of one grows with the root of its length.
+    summing = np.minimum(unit, SINGLE) * np.sqrt(_lengths(outline))
+    angles = np.where(kinds.periodic & ~outline.output, unit * np.nan_to_num(step.values.peak[:-1]), 0)
+    own = OWN * np.maximum(coarsest, unit) + np.maximum.accumulate(np.where(forward, summing + angles, 0))
+    seen = np.maximum.accumulate(np.where(anchors & (outline.size > 1) & np.isfinite(gaps), gaps, 0))
+    # Several rows of one call, or of a module and its last operator, must not excuse each other.
+    before = np.append(0, seen)[np.minimum(outline.starts[outline.call], _first_copies(step, anchors))]
+    tolerances: Numbers = (own + SPREAD * before + carried.floor) * _since_last(anchors, _gains(step, kinds) * forward)
+    may_turn = np.maximum.accumulate(kinds.chooses & forward & ((coarsest >= HALF) | carried.has_drifted))
+    return np.where(may_turn, np.maximum(tolerances, CHOICE), tolerances)
+
+
+def backward_tolerance(forward: float, is_exact: bool, carried: Carried) -> float:
+    """From the tolerance at the end of the forward pass."""
+    if is_exact:
+        return BACKWARD_SPREAD * forward
+    least = max(DRIFTED_BACKWARD, DRIFT * carried.backward) if carried.has_drifted else KINK
+    return max(least, BACKWARD_SPREAD * forward + forward**0.5)
+
+
+def update_tolerance(carried: Carried, drifted: bool) -> float:
+    """As a share of how far the weights moved."""
+    if carried.exact:
+        return SAME_UPDATE
+    noise = UPDATE_SPREAD * max(carried.usual_backward, carried.unit) ** 0.5
+    return max(noise, DRIFTED_UPDATE + DRIFT * carried.weights if drifted else SAME_UPDATE)
+
+
+@dataclass
+class _Kinds:
+    chooses: Mask
+    cancels: Mask
+    periodic: Mask
+    attends: Mask
+    normalises: Mask
+
+    @staticmethod
+    def of(outline: Outline) -> "_Kinds":
+        distinct, which = np.unique(outline.families, return_inverse=True)
+        answers = [
+            (_CHOOSES.fullmatch(name), _CANCELS.fullmatch(name), name in _PERIODIC, "attention" in name, "norm" in name)
+            for name in distinct.tolist()
+        ]
+        return _Kinds(*np.array(answers, object).astype(bool)[which[outline.call]].T)
+
+
+def _lengths(outline: Outline) -> Numbers:
+    """About how many terms each element of a result sums."""
+    sizes = np.maximum(outline.size, 1).astype(np.float64)
+    largest, taken = np.ones(len(outline.starts)), ~outline.output
+    np.maximum.at(largest, outline.call[taken], sizes[taken])
+    # A product sums over a dimension of its inputs, and so do the unrecorded calls of a module.
+    mixed = np.sqrt(np.maximum(largest[outline.call], sizes))
+    return np.asarray(
+        np.maximum(
+            largest[outline.call] / sizes,
+            mixed * (outline.of_layer | outline.of_module | (outline.traits & operators.MIXES != 0)),
+        )
+    )
+
+
+def _gains(step: Step, kinds: _Kinds) -> Numbers:
+    """For each row: how many times its call may enlarge the relative error of its inputs."""
+    outline, values = step.outline, step.values.at(np.arange(len(step.rows)))
+    typical, taken = values.typical, ~outline.output & outline.real & ~outline.holds_weight & (outline.size > 1)
+    results = np.full(len(outline.starts), np.nan)
+    np.fmax.at(results, outline.call[outline.output], typical[outline.output])
+    deviation = np.sqrt(np.abs(typical**2 - values.moments[:, MEAN] ** 2))
+    is_softmax = outline.traits & operators.SOFTMAX != 0
+    by_input = np.select(
+        [kinds.attends, is_softmax, kinds.cancels, kinds.normalises],
+        # A mask may be huge, and enlarges nothing.
+        [
+            values.moments[:, HIGH].clip(0) * typical / 4,
+            values.moments[:, HIGH] / 3,
+            typical / results[outline.call],
+            typical / deviation,
+        ],
+        1,
+    )
+    gains = np.ones(len(outline.starts))
+    np.fmax.at(gains, outline.call[taken], by_input[taken])
+    return np.asarray(gains.clip(max=MAX_GAIN)[outline.call])
+
+
+def _since_last(anchors: Mask, gains: Numbers) -> Numbers:
+    """The largest gain since the anchor before each row, from which on the observed error takes over."""
+    stretch: Numbers = np.cumsum(anchors) - anchors
+    return np.maximum(np.maximum.accumulate(gains + stretch * 2 * MAX_GAIN) - stretch * 2 * MAX_GAIN, 1)
+
+
+def _first_copies(step: Step, anchors: Mask) -> np.typing.NDArray[np.intp]:
+    return np.where(anchors & (step.producers >= 0), step.producers, np.arange(len(anchors)))
