@@ -54,6 +54,7 @@ def test_with_no_time_at_all_it_still_shows_the_catch_and_leaves_nothing(tempora
     assert done.returncode == 0, done.stderr
     assert re.search(r"Watch it at http://127.0.0.1:\d+/\n(?s:.*)CRITICAL non_finite", done.stdout)
     assert "Square-op0 (Square)" in done.stdout
+    assert f"from iteration {MILESTONE} (spike): The learning rate jumped" in done.stdout
     line = int(re.search(r"source: +network.py:(\d+)", done.stdout)[1])
     assert '"Square"' in Path(network.__file__).read_text().splitlines()[line - 1]
     assert "stall" not in done.stderr and "Traceback" not in done.stderr

@@ -1,6 +1,7 @@
 """Logs through the engine: where they lie, what their tags mean, restarts, and the Trainer's state."""
 
 import codecs
+import json
 import math
 import os
 import shutil
@@ -16,6 +17,7 @@ from dumpwatch.runs import finished
 from dumpwatch.sources.logs import search
 from dumpwatch.sources.logs.stream import LogStream
 from dumpwatch.table import Catalog
+from tests.pruning.test_pruning import Kept
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
 from tests.support.logs import Writer, trainer_state
@@ -348,3 +350,32 @@ def test_a_bad_state_is_named_and_costs_nothing_else(root, content, reason):
     status = checked(root)
     assert (status.checked.tensors, status.unreadable[0].path) == (3, "trainer_state.json")
     assert reason in status.unreadable[0].reason
+
+
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4), st.lists, max_leaves=3
+)
+_ENTRIES = st.fixed_dictionaries(
+    {"step": st.integers(-2, 9) | _VALUES}, optional=dict.fromkeys(["loss", "grad_norm", "", "\ud800"], _VALUES)
+)
+
+
+@settings(max_examples=40)
+@given(st.lists(_ENTRIES, max_size=5))
+def test_any_history_is_judged_or_refused_and_hides_no_other_log(tmp_path_factory, entries):
+    root = tmp_path_factory.mktemp("history")
+    Writer(root / "other/job").losses([2.0, NAN, NAN, NAN])
+    (root / "trainer_state.json").write_text(json.dumps({"log_history": entries}))
+    status = checked(root)
+    assert status.verdict == "critical"
+    assert "internal error" not in (status.problem or "")
+
+
+def test_logs_are_never_pruned(root):
+    logs = [Writer(root / f"runs/version_{each}", process=each).losses(falling(50)).path for each in range(3)]
+    logs += [trainer_state(root / f"checkpoint-{steps}", falling(steps, seed=1)) for steps in (10, 20, 30)]
+    kept = Kept(Dump(root).train(6), {"keep_last": 1})
+    kept.settle()
+    kept.close()
+    assert len(kept.left()) < 6
+    assert all(path.exists() for path in logs)
