@@ -111,6 +111,22 @@ def stepped() -> None:
         job.steps_without_rows += 1
 
 
+def watch_dataset(dataset: Any, folder: str) -> None:
+    """For the capture, which instruments every MindSpore dataset, unless the job has a probe of its own."""
+    key = (os.getpid(), folder, own_rank())
+    if hasattr(dataset, "_dumpwatch_stage") or any(not job.is_private for job in _jobs.values() if job.pid == key[0]):
+        return
+    job = _jobs.setdefault(key, _Job(*key))
+    job.is_private = True
+    with contextlib.suppress(ValueError):
+        _instrument(dataset, job, _outline(dataset))
+
+
+def _outline(node: Any) -> object:
+    """A pipeline that is built anew for every epoch keeps its stages."""
+    return type(node).__name__, getattr(node, "source_len", None), *map(_outline, node.children)
+
+
 def stage_of_loader(loader: Any, folder: str) -> _Stage | None:
     """For the capture, which times every DataLoader. None if the job has a probe of its own, or too many stages."""
     key = (os.getpid(), folder, own_rank())

@@ -1,4 +1,4 @@
-"""Runs real PyTorch scripts with and without the capture, and reads what they leave."""
+"""Runs real training scripts with and without the capture, and reads what they leave."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from tests.support.kit import ROOT
 from tests.support.live import checked
 
 JOBS = ROOT / "tests/capture/jobs"
+MS_JOBS = ROOT / "tests/capture/mindspore/jobs"
 TORCH_PYTHON = os.environ.get("DUMPWATCH_TORCH_PYTHON")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 _SLOW_IMPORTS = {"transformers": "transformers.trainer", "lightning": "lightning", "accelerate": "accelerate"}
@@ -54,12 +55,12 @@ class Job(NamedTuple):
 
 
 class Server:
-    """Forks each job from one process that has imported PyTorch."""
+    """Forks each job from one process that has imported the framework. The jobs import from `shared` too."""
 
-    def __init__(self, python=TORCH_PYTHON):
-        environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": str(ROOT / "daemon")}
+    def __init__(self, python=TORCH_PYTHON, framework="torch", shared=JOBS):
+        environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": f"{ROOT / 'daemon'}:{shared}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self._process = subprocess.Popen([python, JOBS / "server.py"], env=environment, **pipes)
+        self._process = subprocess.Popen([python, JOBS / "server.py", framework], env=environment, **pipes)
 
     def run(self, folder, script, *arguments, captured=True, trace=""):
         """`script` is a path, or one below the jobs' folder."""

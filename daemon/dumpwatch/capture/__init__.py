@@ -14,7 +14,7 @@ import sys
 
 __all__ = ["start"]
 
-FRAMEWORKS = {"torch": "pytorch"}
+FRAMEWORKS = {"torch": "pytorch", "mindspore": "mindspore"}
 """By the module that a job imports: the sub-package whose `install(session)` hooks into it."""
 
 

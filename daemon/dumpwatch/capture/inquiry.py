@@ -93,7 +93,7 @@ class Inquiry:
         persists = self.budget.skips_persist(overflowed)
         if faulty is None:
             return Findings(self._trace_of_sound_step(passes, live))
-        self._bad_statistics = sum(not math.isfinite(norm) for norm in last.statistic_norms())
+        self.note_statistics(last)
         if live and faulty.is_traced and not faulty.has_compiled and not began_earlier:
             return Findings(self.with_reduction(live, faulty), True)
         if self.is_ruined or (overflowed and not persists):
@@ -108,6 +108,10 @@ class Inquiry:
             return Findings(self.with_reduction(trace or live, faulty), True)
         self._wants_trace_next = not harms and self.budget.allows()
         return Findings(self.what_is_known(faulty), True, excuse)
+
+    def note_statistics(self, last: Pass) -> None:
+        """Running statistics that are bad stay so, and are no new fault in the next step."""
+        self._bad_statistics = sum(not math.isfinite(norm) for norm in last.statistic_norms())
 
     def examine_crash(self, last: Pass, live: Trace | None) -> Findings:
         """The job has died in a forward pass, of an error that speaks of a bad value. A replay may die there too."""

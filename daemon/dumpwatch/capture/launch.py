@@ -13,7 +13,14 @@ from .format import LAUNCH_DIGITS
 LAUNCH = re.compile(r"launch_([0-9]{1,9})_([0-9a-f]{8})")
 PRIVATE = 0o700
 
-_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID")
+_JOB_VARIABLES: tuple[str, ...] = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "SLURM_JOB_ID",
+)
+_JOB_VARIABLES += ("MS_SCHED_HOST", "MS_SCHED_PORT")
 
 
 def job_mark(ranks: int) -> str:

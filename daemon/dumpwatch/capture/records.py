@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from array import array
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from .format import STATISTICS, VALUE
+from .format import STATISTICS, UNKNOWN, VALUE
 
 Stack = tuple[tuple[str, int], ...]
 """Files and lines, the innermost first."""
@@ -77,6 +78,23 @@ class Row(NamedTuple):
 
 def is_finite(statistics: Sequence[float]) -> bool:
     return not (statistics[0] > 0 or statistics[1] > 0 or statistics[2] > 0)
+
+
+def merged(bad: Sequence[float], parts: Sequence[Sequence[float]]) -> tuple[float, ...]:
+    """The statistics of a tensor, from its counts of NaN and of each infinity, and from pieces of its finite elements.
+
+    A piece has its size, the sums of its signs and of their magnitudes, its minimum, maximum and mean, the sum of its
+    magnitudes, and its norms around the mean and around zero.
+    """
+    if not parts:
+        return (*bad, 0.0, 0.0, 0.0, *UNKNOWN[6:])
+    sizes, balances, signed, lows, highs, means, magnitudes, spreads, l2s = zip(*parts)
+    count, positive = sum(sizes), (sum(signed) + sum(balances)) / 2
+    mean = sum(size / count * each for size, each in zip(sizes, means))
+    between = (math.sqrt(size) * (each - mean) for size, each in zip(sizes, means))
+    deviation = math.hypot(*spreads, *between) / math.sqrt(count)
+    signs = (count - sum(signed), sum(signed) - positive, positive)
+    return (*bad, *signs, min(lows), max(highs), mean, sum(magnitudes) / count, deviation, math.hypot(*l2s))
 
 
 class Step:

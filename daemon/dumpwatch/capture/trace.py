@@ -11,6 +11,7 @@ from .records import Key, Row, Series, Stack, is_finite
 from .stacks import place
 
 MAX_ROWS = 200_000
+MAX_ARGUMENTS = 16
 MAX_KEPT_BYTES = 16 << 20
 MAX_KEPT_CALLS = 4
 """Both limit the elements that are kept, of the calls at which a non-finite value first shows."""
@@ -121,6 +122,14 @@ class Trace:
         if isinstance(value.feeder, Key):
             self.outputs.setdefault(module, value.feeder)
 
+    def extended(self, later: Trace) -> Trace:
+        """With the calls of the step's next pass, whose counts went on from these."""
+        self.rows, self.losses, self.counts = self.rows + later.rows, self.losses + later.losses, later.counts
+        self.written, self.outputs = {**self.written, **later.written}, {**later.outputs, **self.outputs}
+        for name, values in later.gradients.items():
+            self.gradients.setdefault(name, []).extend(values)
+        return self
+
     def finished_rows(self) -> list[Row]:
         """The rows, in which each module's result says whose it is."""
         returned = collections.defaultdict(list)
@@ -145,3 +154,13 @@ class Trace:
         marks = site.marks + value.marks or None
         series = Series(key, value.dtype, value.shape, marks=marks, name=value.name, **about)
         self.rows.append(Row(series, value.statistics, {format.SAMPLES: value.samples} if value.samples else None))
+
+
+def scalars_among(args: Sequence[Any], kwargs: dict[str, Any], kinds: tuple[type, ...]) -> dict[str, str]:
+    """The arguments that are no tensors, by position or name, as Python writes them."""
+
+    def is_scalar(value: object) -> bool:
+        return isinstance(value, kinds) or (isinstance(value, (tuple, list)) and all(map(is_scalar, value)))
+
+    pairs = [(str(name), value) for name, value in (*enumerate(args), *kwargs.items()) if is_scalar(value)]
+    return {name: repr(tuple(v) if isinstance(v, (tuple, list)) else v)[:80] for name, v in pairs[:MAX_ARGUMENTS]}

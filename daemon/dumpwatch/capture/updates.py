@@ -49,7 +49,7 @@ class Update:
         self._measure, sampled = group.measure, group.tensors if surveys and not cause.is_past else []
         self._before = self._measure.samples_of(sampled, SAMPLED_ELEMENTS, group.dtypes is not None)
         self._numbers: dict[Series, Tensor] = {}
-        self.is_skipped = False
+        self._is_measured = self.is_skipped = False
         """Whether a loss scaler has found its gradients bad."""
         self.gradients: array[float] | None = None
         """Their norms, if they were finite and were applied."""
@@ -65,8 +65,9 @@ class Update:
         elif hasattr(number, "__float__"):
             self._step.facts[series] = float(number)
 
-    def finish(self) -> None:
+    def measure(self) -> None:
         """Just after the weights have changed."""
+        self._is_measured = True
         self._norms, self._changes, self._shares = Norms("weights"), Norms("changes"), []
         parts = {**self._norms.take(self.group, self.group.tensors), "numbers": [*self._numbers.values()]}
         if self._before:
@@ -76,6 +77,15 @@ class Update:
             self._shares, self._before = [0 if each is None else each.shape[0] for each in changes], []
             parts.update(self._changes.take(self.group, changes))
         self.transfer = self._measure.transfer(parts)
+
+    @property
+    def norms(self) -> array[float]:
+        """Of the weights afterwards. This waits for the device."""
+        return self._norms.of(self.group, self.transfer)
+
+    def finish(self) -> None:
+        if not self._is_measured:
+            self.measure()
         self._step.unfinished += 1
 
     def record(self, spoilt: set[str]) -> bool:
@@ -86,7 +96,7 @@ class Update:
         step, group = self._step, self.group
         step.unfinished -= 1
         step.facts.update(zip(self._numbers, self.transfer.read()["numbers"]))
-        norms, values, new = self._norms.of(group, self.transfer), group.values, []
+        norms, values, new = self.norms, group.values, []
         if not all_finite(norms):
             rule_out_overflow(self._measure, norms, group.tensors)
             new = [at for at, name in enumerate(group.names) if not math.isfinite(norms[at]) and name not in spoilt]

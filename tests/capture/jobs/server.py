@@ -1,4 +1,4 @@
-"""Runs training scripts in forks of one process, so that PyTorch is imported only once.
+"""Runs training scripts in forks of one process, so that the framework is imported only once: `server.py FRAMEWORK`.
 
 Each line of its input is a job as JSON: `argv`, `folder` (the working folder), `capture` (a folder, or null) and
 `trace`. It answers with the exit status. The job's output goes to `stdout` and `stderr` in the working folder.
@@ -14,8 +14,10 @@ import signal
 import sys
 import traceback
 
-import torch
-import torch._dynamo  # every optimizer imports it
+framework = importlib.import_module(sys.argv[1])
+if is_torch := sys.argv[1] == "torch":
+    importlib.import_module("torch._dynamo")  # every optimizer imports it
+    framework.set_num_threads(1)
 
 JOB_SECONDS = 240
 
@@ -33,13 +35,13 @@ def serve():
     sys.exit()
 
 
-torch.set_num_threads(1)
 job = serve()
 signal.alarm(JOB_SECONDS)
 os.chdir(job["folder"])
 for descriptor, name in ((1, "stdout"), (2, "stderr")):
     os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), descriptor)
-torch.manual_seed(0)
+if is_torch:
+    framework.manual_seed(0)
 importlib.import_module("random").seed(0)
 if job["capture"]:
     importlib.import_module("dumpwatch.capture").start(job["capture"], job["trace"])
@@ -52,7 +54,7 @@ except SystemExit as error:
 except BaseException as error:
     sys.last_value, status = error, 1
     traceback.print_exc()
-# As Python would end, but without the second that it takes to unload PyTorch.
+# As Python would end, but without the second that it takes to unload the framework.
 atexit._run_exitfuncs()
 sys.stdout.flush()
 os._exit(status)

@@ -15,7 +15,7 @@ import torch
 
 from ..format import UNKNOWN
 from ..nesting import Nesting
-from ..records import npy
+from ..records import merged, npy
 
 Tensor = Any
 """PyTorch is not installed where dumpwatch's types are checked."""
@@ -299,15 +299,7 @@ def _whole(values: Tensor) -> tuple[float, ...]:
             spread, l2 = torch.linalg.vector_norm(piece - mean), torch.linalg.vector_norm(piece)
             numbers = [signs.sum(), signs.abs_().sum(), *torch.aminmax(piece), mean, piece.abs().sum(), spread, l2]
             parts.append((piece.numel(), *torch.stack(numbers).tolist()))
-    if not parts:
-        return (*bad, 0.0, 0.0, 0.0, *UNKNOWN[6:])
-    sizes, balances, signed, lows, highs, means, magnitudes, spreads, l2s = zip(*parts)
-    count, positive = sum(sizes), (sum(signed) + sum(balances)) / 2
-    mean = sum(size / count * each for size, each in zip(sizes, means))
-    between = (math.sqrt(size) * (each - mean) for size, each in zip(sizes, means))
-    deviation = math.hypot(*spreads, *between) / math.sqrt(count)
-    signs = (count - sum(signed), sum(signed) - positive, positive)
-    return (*bad, *signs, min(lows), max(highs), mean, sum(magnitudes) / count, deviation, math.hypot(*l2s))
+    return merged(bad, parts)
 
 
 def bad_samples(tensor: Tensor, with_nan: bool) -> bytes | None:

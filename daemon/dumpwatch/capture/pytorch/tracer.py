@@ -18,7 +18,7 @@ from ..identity import ByIdentity
 from ..models import Models, join
 from ..records import Key
 from ..stacks import Stacks
-from ..trace import Site, Trace, Value
+from ..trace import Site, Trace, Value, scalars_among
 from ..weights import weight_key
 from . import measure
 from .gate import GATE, Steps
@@ -31,7 +31,6 @@ STACKS = Stacks(str(torch.__path__[0]))
 
 MAX_HELD_BYTES = 64 << 20
 """Of forward inputs, in case the backward call turns out to be the origin."""
-MAX_ARGUMENTS = 16
 
 _SCALARS = (int, float, bool, str, torch.dtype)
 
@@ -136,7 +135,7 @@ class Tracer:
         # Memory that is only partly filled may still hold anything.
         leftover = "out" not in kwargs and overwritten and all(each.is_finite for each in inputs)
         site = self.site(operator.name)
-        about = {"arguments": _scalars(args, kwargs) or None}
+        about = {"arguments": scalars_among(args, kwargs, _SCALARS) or None}
         values = self.record(site, read, inputs, [*results, *kept], about, bool(leftover))
         for tensor, value in zip(kept, values[len(results) :]):
             if (name := self._name_of(tensor)) and isinstance(value.feeder, Key):
@@ -323,13 +322,3 @@ def _running_statistics(operator: Operator, args: tuple[Any, ...], kwargs: dict[
     ):
         return []
     return TENSORS.find((args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")))
-
-
-def _scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
-    """The arguments that are no tensors, by position or name, as Python writes them."""
-
-    def is_scalar(value: object) -> bool:
-        return isinstance(value, _SCALARS) or (isinstance(value, (tuple, list)) and all(map(is_scalar, value)))
-
-    pairs = [(str(name), value) for name, value in (*enumerate(args), *kwargs.items()) if is_scalar(value)]
-    return {name: repr(tuple(v) if isinstance(v, (tuple, list)) else v)[:80] for name, v in pairs[:MAX_ARGUMENTS]}

@@ -1,0 +1,68 @@
+"""What is known of the forward pass in the making, and of the cells that it calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..framework import Module, Tensor
+from ..models import Models
+from ..outputs import Outputs
+from ..records import Key, Stack
+from ..trace import Trace
+from ..weights import Weights
+from . import measure
+from .calls import Call
+from .cells import CellModel, is_holder
+from .gate import STACKS
+from .replay import Replay
+from .tracer import Tracer
+
+
+class Forward:
+    def __init__(self) -> None:
+        self.models, self.outputs = Models(CellModel), Outputs(measure, STACKS)
+        self.call: Call | None = None
+        """The latest, until its backward pass."""
+        self.depth = 0
+        """Above 0 inside a forward pass that will be differentiated, and inside a backward pass."""
+        self.live: Tracer | None = None
+        self.replay: Replay | None = None
+        self.tracer: Tracer | None = None
+        """The one of the two that is watching just now."""
+        self.surveys = False
+        self._surveyed = 0
+        """How many of the running cells the survey has entered."""
+
+    def enter(self, cell: Module) -> None:
+        if self.tracer:
+            self.tracer.enter(cell)
+        if self.surveys and not self.replay and (self._surveyed or not is_holder(cell)):
+            if not self._surveyed:
+                self.outputs.begin(self.models.of(cell), True)
+            self._surveyed += 1
+            self.outputs.enter(cell)
+
+    def leave(self, cell: Module, result: Any) -> None:
+        if self.tracer:
+            self.tracer.leave(cell, result)
+        if self._surveyed and not self.replay:
+            self._surveyed -= 1
+            self.outputs.leave(result)
+
+    # What an inquiry asks for
+
+    def play(self, targets: list[Call], trace: Trace, weights: Weights, brief: bool) -> str | None:
+        outside = self.tracer, self.depth
+        self.tracer = self.replay = Replay(trace, self.models, brief)
+        self.replay.name({name: each for group in weights.groups for name, each in zip(group.names, group.tensors)})
+        self.depth = 0
+        try:
+            return self.replay.run(targets)
+        finally:
+            self.replay, (self.tracer, self.depth) = None, outside
+
+    def batch_of(self, target: Call) -> list[tuple[Stack, Tensor]]:
+        return [(target.stack, each) for each in target.batch()]
+
+    def name_producers(self, outputs: dict[str, Key]) -> None:
+        self.outputs.producers.update(outputs)
