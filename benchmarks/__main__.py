@@ -11,6 +11,7 @@ SPEED = (
     "capture",
     "kernels",
     "check",
+    "compare",
     "daemon",
     "dbg_services",
     "formats",

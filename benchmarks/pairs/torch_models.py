@@ -28,6 +28,24 @@ class Mlp(nn.Module):
         return x, x[:, :5].argmax(1)
 
 
+class HalvedLinear(nn.Linear):
+    """Sums in another order, as tensor parallelism does."""
+
+    def forward(self, x):
+        parts = [F.linear(a, b) for a, b in zip(x.chunk(2, -1), self.weight.chunk(2, -1), strict=True)]
+        return parts[1] + parts[0] if self.bias is None else parts[1] + parts[0] + self.bias
+
+
+class ManualNorm(nn.Module):
+    def __init__(self, old, centred=True):
+        super().__init__()
+        self.weight, self.bias, self.centred = old.weight, getattr(old, "bias", 0.0), centred
+
+    def forward(self, x):
+        x = x - x.mean(-1, keepdim=True) if self.centred else x
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * self.weight + self.bias
+
+
 class Cnn(nn.Module):
     def __init__(self, momentum=0.1, corners=False):
         super().__init__()

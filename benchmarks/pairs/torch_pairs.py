@@ -4,13 +4,26 @@ The group `tuning` was at hand while the rules were written, and `held out` was 
 `rounding` is every model under every harmless change, and set the tolerances.
 """
 
+import itertools
 from functools import partial
 
 import msprobe.pytorch  # noqa: F401  (once, before the forks)
 import torch
 from torch import bfloat16, float16, float64, nn
 
-from benchmarks.pairs.torch_models import Cnn, Contrastive, Encoder, Gpt, Library, Mlp, Recurrent, Refactored
+from benchmarks.pairs.torch_models import (
+    Block,
+    Cnn,
+    Contrastive,
+    Encoder,
+    Gpt,
+    HalvedLinear,
+    ManualNorm,
+    Library,
+    Mlp,
+    Recurrent,
+    Refactored,
+)
 from benchmarks.pairs.torch_training import adamw, sgd, train
 from benchmarks.pairs.truth import make, pair
 
@@ -72,6 +85,56 @@ def compiled(model):
     return torch.compile(model, backend="aot_eager")
 
 
+def result_of(path, function, since=0):
+    """The module's result is changed from one of its calls on."""
+
+    def change(model):
+        module, calls = model.get_submodule(path), itertools.count()
+        forward = module.forward
+        module.forward = lambda *inputs: function(forward(*inputs)) if next(calls) >= since else forward(*inputs)
+
+    return {"change": change}
+
+
+def replaced(path, make):
+    return {"change": lambda model: model.set_submodule(path, make(model.get_submodule(path)))}
+
+
+def trained(steps):
+    """Trained weights have large logits and small losses, which enlarge rounding."""
+    return {"resume_at": steps, "steps": steps + 3}
+
+
+def frozen(path):
+    def change(model):
+        model.get_submodule(path).requires_grad_(False)
+
+    return {"change": change}
+
+
+def one_element(weight):
+    weight.view(-1)[7] += 1e-3
+    return weight
+
+
+def one_more_block(model):
+    model.blocks.append(Block())
+
+
+def in_halves(model):
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.__class__ = HalvedLinear
+
+
+def with_rate(first, rate):
+    def make(weights):
+        weights = list(weights)
+        return torch.optim.AdamW([{"params": weights[:first]}, {"params": weights[first:], "lr": rate}], 3e-3)
+
+    return {"optimizer": make}
+
+
 DOWN = "lm.model.layers.1.mlp.down_proj.weight"
 LLAMA_NORM = "lm.model.layers.1.post_attention_layernorm"
 RESUMED = {"resume_at": 3}
@@ -92,7 +155,79 @@ PAIRS = {
     "two_ranks_for_one": tuning(on(TRACED, Mlp, steps=6), {"ranks": 2}),
     "long_autocast": tuning(on(PLAIN, Gpt, steps=300, clip=1.0), BF16),
     "logs_autocast": tuning(on("log", Gpt, steps=300, clip=1.0), BF16),
+    "sums_in_halves": tuning(on(TENSORS, Library), {"change": in_halves}),
+    "sums_in_halves_wide": tuning(on(MIX, partial(Mlp, width=1024), size=256), {"change": in_halves}),
+    "sums_in_halves_long": tuning(on(PLAIN, Cnn, steps=300), {"change": in_halves}),
+    "norm_written_out": tuning(on(MIX, Gpt), replaced("blocks.0.ln2", ManualNorm)),
+    "norm_written_out_operators": tuning(on(OPERATORS, Gpt), replaced("blocks.0.ln2", ManualNorm)),
+    "norm_written_out_traced": tuning(on(TRACED, Gpt), replaced("blocks.0.ln2", ManualNorm)),
+    "trained_autocast": tuning(on(MIX, Gpt, **trained(400)), {"autocast_after_resume": bfloat16}),
+    "trained_autocast_modules": tuning(on("tensor:L0", Library, **trained(300)), {"autocast_after_resume": bfloat16}),
+    "trained_autocast_cnn": tuning(on(TRACED, Cnn, **trained(300)), {"autocast_after_resume": bfloat16}),
+    "fast_autocast": tuning(on(MODULES, Gpt, steps=30, optimizer=adamw(lr=3e-2)), BF16),
+    "fast_autocast_plain": tuning(on(PLAIN, Cnn, steps=400, optimizer=adamw(lr=3e-2)), BF16),
+    "logs_fast_autocast": tuning(on("log", Gpt, steps=400, clip=1.0, optimizer=adamw(lr=3e-2)), BF16),
+    "logs_resumed": tuning(on("log", Mlp, steps=80), {"resume_at": 30}),
+    "foreach_optimizer": tuning(on(MIX, Mlp, clip=1.0), {"optimizer": adamw(foreach=True)}),
+    "dump_against_capture": tuning(on(MIX, Gpt), {"source": TRACED}),
+    "modules_against_mix": tuning(on(MIX, Gpt), BF16 | {"source": MODULES}),
+    "tensors_against_statistics": tuning(on(TENSORS, Cnn), {"source": MIX}),
+    "plain_against_traced": tuning(on(TRACED, Gpt, steps=6), {"source": PLAIN}),
+    "log_against_capture": tuning(on("log", Gpt, steps=40), BF16 | {"source": PLAIN}),
+    "sparse_steps_autocast": tuning(on(MODULES, Gpt, steps=31, dumped=(0, 10, 30)), BF16),
     # Real differences.
+    "weight_slightly_scaled": tuning(on(MIX, Mlp), rewritten("fc2.weight", lambda w: w * 1.0001), "weights", 0, "fc2"),
+    "one_element": tuning(on(TENSORS, Library), rewritten(DOWN, one_element), "weights", 0, "1.mlp.down_proj"),
+    "weight_scaled_operators": tuning(on(OPERATORS, Library), rewritten(DOWN, lambda w: w * 1.01), "weights", 0),
+    "result_scaled_autocast": tuning(
+        on(MIX, Gpt), BF16 | result_of("blocks.1.mlp.0", lambda y: y * 1.05), "computed", 0, r"blocks\.1\.mlp\.0"
+    ),
+    "result_scaled_autocast_tensors": tuning(
+        on("tensor:L0", Gpt), BF16 | result_of("blocks.1.mlp.0", lambda y: y * 1.03), "computed", 0, r"1\.mlp\.0"
+    ),
+    "result_scaled_later": tuning(
+        on(MIX, Gpt), result_of("blocks.0.ln2", lambda y: y * 1.001, since=2), "computed", 2, "blocks.0.ln2"
+    ),
+    "result_scaled_later_autocast": tuning(
+        on(TRACED, Gpt), BF16 | result_of("blocks.0.ln2", lambda y: y * 1.2, since=2), "computed", 2, "blocks.0.ln2"
+    ),
+    "other_activation": tuning(on(MIX, Mlp), replaced("act", lambda _: nn.SiLU()), "computed", 0, "act"),
+    "other_activation_operators": tuning(
+        on(OPERATORS, Mlp), replaced("act", lambda _: nn.ReLU()), "computed", 0, "elu"
+    ),
+    "other_activation_plain": tuning(
+        on(PLAIN, Mlp, steps=8), replaced("act", lambda _: nn.ReLU()), "computed", 0, "act"
+    ),
+    "epsilon_written_out": tuning(
+        on(MIX, Library), replaced(LLAMA_NORM, partial(ManualNorm, centred=False)), "computed", 0, "1.post_att"
+    ),
+    "epsilon_under_autocast": tuning(on(TRACED, Mlp), BF16 | setting("norm", eps=1e-3), "computed", 0, "norm"),
+    "epsilon_across_sources": tuning(
+        on(MIX, Gpt), setting("blocks.1.ln2", eps=1e-2) | {"source": TRACED}, "computed", 0, "blocks.1.ln2"
+    ),
+    "layer_frozen": tuning(on(TRACED, Mlp), frozen("fc2"), "computed|update", 0, "fc2"),
+    "layer_frozen_autocast": tuning(on(MODULES, Mlp), BF16 | frozen("fc2"), "computed|update", 0, "fc2"),
+    "one_more_layer": tuning(on(MIX, Gpt), {"change": one_more_block}, "computed", 0, "blocks.2|ln"),
+    "wider": tuning(on(MODULES, Mlp), model(Mlp, width=48), "weights", 0, "fc1"),
+    "larger_batch": tuning(on(MIX, Mlp), {"size": 16}, "batch", 0),
+    "rate_of_one_step": tuning(on(MIX, Mlp, steps=1), {"optimizer": adamw(lr=2e-3)}, "update", 0),
+    "rate_of_head_autocast": tuning(on(TRACED, Mlp), BF16 | with_rate(6, 3e-2), "update", 0, "head"),
+    "rate_higher_autocast": tuning(on(MIX, Gpt), BF16 | {"optimizer": adamw(lr=4e-3)}, "update", 0),
+    "momentum_autocast": tuning(
+        on(MODULES, Gpt, steps=4, optimizer=sgd()), BF16 | {"optimizer": sgd(momentum=0.0)}, "update", 1
+    ),
+    "betas": tuning(on(MODULES, Mlp, steps=4), {"optimizer": adamw(betas=(0.9, 0.95))}, "update", 1),
+    "gradient_halved": tuning(
+        on(MIX, Mlp), result_of("act", lambda y: y / 2 + y.detach() / 2), "computed", 0, "act|norm|fc1"
+    ),
+    "overflow_in_float16": tuning(
+        on(MIX, Mlp, **rewritten("fc2.weight", lambda w: w * 2e5)), {"autocast": float16}, "computed", 0, "fc2"
+    ),
+    "batch_changes_autocast": tuning(
+        on(MODULES, Mlp, steps=6), BF16 | from_step(4, lambda x, y: (x * 1.1, y)), "batch", 4
+    ),
+    "logs_dropout": tuning(on("log", Mlp, steps=200, size=64), model(Mlp, dropout=0.5), ".*", list(range(60))),
+    "logs_small_slip": tuning(on("log", Gpt, steps=120), result_of("ln", lambda y: y * 0.9, since=70), ".*", 70),
     "norm_epsilon": tuning(on(MIX, Library), setting(LLAMA_NORM, variance_epsilon=1e-5), "computed", 0, "1.post_att"),
     "layer_norm_epsilon": tuning(on(MODULES, Gpt), setting("blocks.1.ln2", eps=1e-6), "computed", 0, "blocks.1.ln2"),
     "weight_scaled": tuning(on(MIX, Library), rewritten(DOWN, lambda w: w * 1.05), "weights", 0, "1.mlp.down_proj"),

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch._dynamo  # every optimizer imports it
@@ -44,6 +44,7 @@ class Job:
     resume_at: int = 0
     """The steps before it are trained unrecorded. The job then starts again from what it `restores`."""
     restores: tuple = ("model", "optimizer", "schedule", "data")
+    autocast_after_resume: torch.dtype | None = None
     dumped: tuple = ()
 
 
@@ -91,7 +92,7 @@ def resumed(job, rank):
     earlier = Trainer(job, rank, job.seed)
     for number in range(job.resume_at):
         list(earlier.step(number))
-    trainer = Trainer(job, rank, job.seed + 1)
+    trainer = Trainer(replace(job, autocast=job.autocast_after_resume or job.autocast), rank, job.seed + 1)
     for name in {"model", "optimizer", "schedule"} & set(job.restores):
         getattr(trainer, name).load_state_dict(copy.deepcopy(getattr(earlier, name).state_dict()))
     if "schedule" not in job.restores:

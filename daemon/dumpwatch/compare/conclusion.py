@@ -29,7 +29,9 @@ def report(findings: Findings, detail: bool) -> Report:
         if parting and (not first or parting.iteration < first.iteration):
             first, origin = _of_curves(findings, parting, loss), None
     verdict: Verdict
-    verdict, summary = ("different", first.summary) if first else _without_difference(findings, loss, norm)
+    verdict, summary = (
+        ("different", first.summary) if first else _without_difference(findings, loss if len(loss.iterations) else norm)
+    )
     points = sum(len(each.iterations) for each in (loss, norm, rate))
     shown = sum(int(shows(each, name).sum()) for each in (ours, theirs) for name in _CURVES)
     seen = findings.lead[1].seen if findings.lead and origin else findings.first
@@ -64,7 +66,7 @@ def _parting(findings: Findings, loss: Pair, norm: Pair, rate: Pair) -> Parting 
     return curves.parting(loss, norm, rate, drifted=False)
 
 
-def _without_difference(findings: Findings, loss: Pair, norm: Pair) -> tuple[Verdict, str]:
+def _without_difference(findings: Findings, curve: Pair) -> tuple[Verdict, str]:
     for name, run in (("BASE", findings.base), ("OTHER", findings.other)):
         if not run.heads:
             return "unknown", f"{name} has nothing to compare: {run.status.problem or 'none of its files can be read'}."
@@ -79,8 +81,8 @@ def _without_difference(findings: Findings, loss: Pair, norm: Pair) -> tuple[Ver
                 else "No layer's result has a partner in some steps"
             )
             return "unknown", f"{lack}. Record the same model in the same way in both runs."
-    elif (points := max(len(loss.iterations), len(norm.iterations))) < curves.MIN_POINTS:
-        if not points:
+    elif curves.is_too_short(curve):
+        if not (points := len(curve.iterations)):
             return (
                 "unknown",
                 "The runs have no iteration with a loss or a tensor in common. Record the same iterations of both.",
@@ -98,7 +100,7 @@ def _without_difference(findings: Findings, loss: Pair, norm: Pair) -> tuple[Ver
                     " `dumpwatch check` lists them."
                 ),
             )
-    return "same", notes.agreement(findings, loss if len(loss.iterations) else norm)
+    return "same", notes.agreement(findings, curve)
 
 
 def _of_tensors(lane: Lane, lead: Lead, origin: Origin, loss: Pair) -> Difference:

@@ -18,6 +18,8 @@ MIN_POINTS = 3
 WINDOW = 16
 LEAP = 12.0
 """Times the largest distance in the window before."""
+GROSS, GROSS_LEAP = 0.25, 4.0
+"""For a distance of this share of the loss, it is enough to be so many times the largest of four windows."""
 LEAST_LEAP = {"loss": 0.01, "gradient_norm": 0.25}
 """What the first use of a short type may do, as a share of the curve's level."""
 AFTER_EQUAL = 1e-3
@@ -83,6 +85,12 @@ def distances(pair: Pair) -> Numbers:
     return np.abs(pair.theirs - pair.ours) / levels(pair)
 
 
+def is_too_short(pair: Pair) -> bool:
+    """A few points cannot tell noise from a difference, unless they are close."""
+    pair = pair.at(np.isfinite(pair.ours) & np.isfinite(pair.theirs))
+    return len(pair.ours) < MIN_POINTS or (len(pair.ours) < WINDOW and distances(pair).max() > LEAST_BIAS[pair.curve])
+
+
 def have_other_batches(pair: Pair) -> bool:
     """With the same batches, the ups and downs of one curve are those of the other."""
     opening = pair.at(slice(2 * WINDOW))
@@ -116,6 +124,9 @@ def _leap(pair: Pair) -> Parting | None:
     least = np.where(were_equal, AFTER_EQUAL, LEAST_LEAP[pair.curve])
     # The first few distances say little of the later ones.
     leaps = apart > np.maximum(LEAP * before * (1 + 4 / np.arange(1, len(apart) + 1)), least)
+    if pair.curve == "loss":
+        longer = np.append(np.inf, _trailing(apart, 4 * WINDOW).max(axis=1)[:-1])
+        leaps |= (apart > np.maximum(GROSS_LEAP * longer, GROSS)) & (np.arange(len(apart)) >= WINDOW // 2)
     return Parting("leap", pair, _onset(apart, int(leaps.argmax()))) if leaps.any() else None
 
 
@@ -151,8 +162,8 @@ def _onset(apart: Numbers, at: int) -> int:
     return int(equal[-1]) + 1 if len(equal) > 1 and at - equal[-1] <= WINDOW else at
 
 
-def _trailing(values: Numbers) -> Numbers:
-    return sliding_window_view(np.pad(values, (WINDOW - 1, 0), mode="edge"), WINDOW)
+def _trailing(values: Numbers, length: int = WINDOW) -> Numbers:
+    return sliding_window_view(np.pad(values, (length - 1, 0), mode="edge"), length)
 
 
 def _jitter(values: Numbers) -> Numbers:

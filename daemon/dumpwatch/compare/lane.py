@@ -131,7 +131,8 @@ class Lane:
         if not self.carried.has_drifted or seen.matching.divided:
             return None
         row = seen.matching.portions[0]
-        if row >= 0 and outline.batch[row] and seen.gaps[row] > rounding.OWN * seen.unit * outline.real[row]:
+        is_shown = row >= 0 and outline.batch[row] and seen.partners[row] == seen.matching.portions[1]
+        if is_shown and not seen.resized[row] and seen.gaps[row] > rounding.OWN * seen.unit * outline.real[row]:
             return Lead("batch", Stage.BATCH, seen, row)
         return Lead("batch", Stage.BATCH, seen, -1) if trusted and self.same_batches < 0 else None
 
@@ -190,12 +191,14 @@ class Lane:
         lacking = (ours & (seen.other_weights.gradient < 0)) | (theirs & (seen.weights.gradient < 0))
         lacking &= (seen.weights.value >= 0) & (seen.other_weights.value >= 0) & (ours & theirs).any()
         pairs = self.weights
+        if self.other_ranks or not lacking.any() or seen.matching.is_partial:
+            return -1
         named = (
             at
             for at in np.flatnonzero(lacking).tolist()
             if name_of(seen.base, pairs.base[at]) and name_of(seen.other, pairs.other[at])
         )
-        return -1 if self.other_ranks else next(named, -1)
+        return next(named, -1)
 
     def _carry(self, seen: Inspection) -> None:
         carried, gaps = self.carried, seen.gaps[seen.gradients]

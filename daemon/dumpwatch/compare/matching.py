@@ -47,6 +47,12 @@ class Matching:
         shapes = zip(a.layouts, self.partners.tolist(), strict=True)
         self.same_shape: Mask = np.array([own.shape == b.layouts[row].shape for own, row in shapes], bool)
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether one run records far fewer layers than the other, as a dump with a filter does."""
+        counts = [len(np.unique(each.call[each.of_layer & each.operator])) for each in (self.base, self.other)]
+        return 2 * min(counts) < max(counts) and not (self.base.modules and self.other.modules)
+
     def portion_shapes(self) -> tuple[str, str]:
         return wording.shape(self.base.layouts[self.portions[0]]), wording.shape(self.other.layouts[self.portions[1]])
 
@@ -73,7 +79,12 @@ class Matching:
             elif np.array_equal(a.names[ours], b.names[theirs]):
                 # Only their weights can show that calls with equal names are not the same. Activations that differ
                 # may well be like those of another layer.
-                pairs += assignment.assign(ours, theirs, by_weights[0], by_weights[1])
+                is_plain = not (assignment.distances(a.traits[ours, 0], b.traits[theirs, 0]) > assignment.NEAREST).any()
+                pairs += (
+                    zip(ours, theirs, strict=True)
+                    if is_plain
+                    else assignment.assign(ours, theirs, by_weights[0], by_weights[1])
+                )
             elif (
                 not np.isnan(a.traits[ours, 0]).all() and self.base.traits[self.base.starts[ours[0]]] & operators.MIXES
             ):

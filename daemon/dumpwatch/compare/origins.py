@@ -14,7 +14,7 @@ from dumpwatch import amounts, roles
 from dumpwatch.compare import sites, tracing, wording
 from dumpwatch.compare.inspection import Inspection
 from dumpwatch.compare.lane import Lane, Lead
-from dumpwatch.compare.outline import FORWARD, UPDATE
+from dumpwatch.compare.outline import BACKWARD, FORWARD, UPDATE
 from dumpwatch.compare.result import Cause, Stage, What
 from dumpwatch.compare.tracing import Trace
 from dumpwatch.compare.weights import name_of
@@ -276,6 +276,8 @@ def operator(case: Case) -> Origin:
     summary = f"{sites.subject(case.base, row)} gives {result}{inputs}: {case.how}.{arguments}{types}"
     if outline.phase[row] == FORWARD and not arguments:
         summary += sites.like_a_shorter_type(seen, row)
+    elif outline.phase[row] == BACKWARD:
+        summary += sites.like_a_loss_scale(seen, row)
     origin = case.origin("update" if outline.phase[row] == UPDATE else "computed", summary)
     spoilt = types and np.isinf(seen.gaps[row]) and not seen.resized[row]
     return origin._replace(what="argument" if arguments else "type" if spoilt else origin.what)

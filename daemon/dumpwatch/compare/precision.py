@@ -93,7 +93,10 @@ def values_of(rows: Rows, unit: Numbers) -> Values:
     slack[:, RMS] += summing * moments[:, RMS]
     slack[:, MEAN] += summing * np.fmax(np.abs(moments[:, MEAN]), moments[:, RMS] / root)
     slack += HALF_SPACING * (unit == HALF)[:, None]
-    return Values(moments, slack, count, unit, rows["flags"] & table.NON_FINITE)
+    # In a producer's own statistics a NaN hides everything else, so nothing else is compared.
+    has_nan = rows["flags"] & table.NAN != 0
+    moments[has_nan] = np.nan
+    return Values(moments, slack, count, unit, np.where(has_nan, table.NAN, rows["flags"] & table.NON_FINITE))
 
 
 def _were_printed(numbers: Numbers) -> bool:

@@ -37,8 +37,10 @@ class Recording:
 
     @functools.cached_property
     def has_tensors(self) -> bool:
-        """False for a log, which has single numbers only."""
-        return any(layout.shape for layout in self.reader.catalog.layouts.values)
+        """False for a log, which has only single numbers that no recorded operator made."""
+        catalog, graphs = self.reader.catalog, [self.reader.graph(rank) for rank in self.heads][:1]
+        has_shapes = any(layout.shape for layout in catalog.layouts.values)
+        return has_shapes or any(graph.is_operator(each) for graph in graphs for each in range(len(catalog.tensors)))
 
     def iterations(self) -> np.typing.NDArray[np.int64]:
         """Those with a step, and those that are only a point on the curves."""

@@ -42,6 +42,9 @@ def layer_around(step: Step, row: int) -> int:
 
 
 def module_of(step: Step, row: int) -> str | None:
+    if forward := step.graph.forward_of(step.tensor(row)):
+        results = (each for each in np.flatnonzero(step.outline.output).tolist() if step.node(each) == forward)
+        row = next(results, row)
     if step.outline.container[row] or not step.outline.operator[row]:
         if (paths := step.outline.modules.get(row)) is not None:
             return paths[0] or None
@@ -129,6 +132,13 @@ def like_a_shorter_type(seen: Inspection, row: int) -> str:
     fits = seen.unit == SINGLE and HALF / 30 < seen.gaps[row] < 2 * HALF
     if fits and seen.base.outline.traits[row] & operators.MIXES:
         return " That is as much as TF32 or HF32 would make; see whether one of the runs multiplies in it."
+    return ""
+
+
+def like_a_loss_scale(seen: Inspection, row: int) -> str:
+    for name, step, values in (("BASE", seen.base, seen.ours), ("OTHER", seen.other, seen.theirs)):
+        if values.signs[row] and step.graph.is_scaled():
+            return f" {name} scales its loss, and a scaler skips the update when a gradient overflows."
     return ""
 
 

@@ -5,7 +5,8 @@ import math
 import os
 import struct
 import zipfile
-from typing import BinaryIO
+from collections.abc import Sequence
+from typing import BinaryIO, NamedTuple
 
 from dumpwatch.errors import IncompleteError, UnreadableError
 from dumpwatch.files import open_regular
@@ -21,7 +22,21 @@ MAX_REPEATED = 1 << 31
 
 _MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENTRY = struct.Struct("<4s4xHH12xIHHH8xI")
+_END = struct.Struct("<4s6xHIIH")
+_TAIL_BYTES = 2048
+_WIDE = 0xFFFF_FFFF
+"""In place of a size or an offset of 4 GiB or more."""
 _PARTS_OF = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+
+
+class _Member(NamedTuple):
+    """As much of `zipfile.ZipInfo` as is needed."""
+
+    filename: str
+    compress_type: int
+    file_size: int
+    header_offset: int
 
 
 class _SmallReads(io.RawIOBase):
@@ -72,6 +87,30 @@ def locate(path: str) -> Elements:
     )
 
 
+def _usual_members(descriptor: int, size: int) -> list[_Member]:
+    """The directory of an archive as `torch.save` writes it below 4 GiB, and nothing for any other.
+
+    `zipfile` takes longer to list an archive than the kernels take to measure a usual tensor.
+    """
+    start = max(size - _TAIL_BYTES, 0)
+    tail, members = os.pread(descriptor, _TAIL_BYTES, start), []
+    try:
+        magic, count, length, offset, comment = _END.unpack(tail[-_END.size :])
+        if magic != b"PK\x05\x06" or comment or offset < start:
+            return []
+        at = offset - start
+        for _ in range(count):
+            magic, _, method, file_size, name, extra, comment, header = _ENTRY.unpack_from(tail, at)
+            if magic != b"PK\x01\x02" or _WIDE in (file_size, header):
+                return []
+            at += _ENTRY.size
+            members.append(_Member(tail[at : at + name].decode(), method, file_size, header))
+            at += name + extra + comment
+    except (struct.error, UnicodeError):
+        return []
+    return members if start + at == offset + length else []
+
+
 class _Archive:
     def __init__(self, file: BinaryIO) -> None:
         self._descriptor = descriptor = file.fileno()
@@ -79,8 +118,9 @@ class _Archive:
         magic = os.pread(descriptor, len(_MAGIC), 0)
         if not _MAGIC.startswith(magic):
             raise UnreadableError("not a zip archive, as torch.save has written since PyTorch 1.6")
+        listed: Sequence[_Member | zipfile.ZipInfo]
         try:
-            listed = zipfile.ZipFile(_SmallReads(file)).infolist()
+            listed = _usual_members(descriptor, self._size) or zipfile.ZipFile(_SmallReads(file)).infolist()
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError, struct.error) as error:
             raise IncompleteError("cut short or damaged: the archive has no directory at its end") from error
         # Members lie in one folder, which is named after the file as it was first saved.
