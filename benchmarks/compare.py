@@ -46,7 +46,8 @@ def _beside_msprobe(pair: Path, msprobe: Path) -> Result:
     command = [msprobe, "compare", "-gp", golden, "-tp", target, "-o", pair / "output"]
     theirs = min(run_process(command)[0] for _ in range(2))
     assert any((pair / "output").glob("compare_result*")), "msprobe wrote no result"
-    work = f"`compare`, one step of {answer['matched']:,} tensors by their {answer['compared']}, {_size(pair / 'base') / 1e6:,.0f} MB"
+    work = f"`compare`, one step of {answer['matched']:,} tensors by their {answer['compared']}"
+    work += f", {_size(pair / 'base') / 1e6:,.0f} MB"
     return Result(
         work, f"{ours:.2f} s, {theirs / ours:.1f}x", f"`msprobe compare` {theirs:.1f} s", "10x", theirs >= 10 * ours
     )
