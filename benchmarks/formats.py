@@ -17,13 +17,13 @@ CSV_TENSORS, CSV_ITERATIONS = 5_000, 200
 TENSOR_FILES, TENSOR_BYTES = 32, 8 << 20
 
 
-def write_msprobe_step(root: Path, records: int) -> Path:
-    """A chain of calls and their backward calls, in which an infinity begins three quarters of the way."""
+def write_msprobe_step(root: Path, records: int, faulty: bool = True) -> Path:
+    """A chain of calls and their backward calls. In a faulty one, an infinity begins three quarters of the way."""
     draw = random.Random(0).random
     values = [
         dump_files.probed(1 + draw(), -draw(), draw() / 9, 9 * draw(), shape=(64, 256)) for _ in range(records + 1)
     ]
-    first_bad = records * 3 // 4
+    first_bad = records * 3 // 4 if faulty else len(values)
     values[first_bad:] = [dump_files.probed(np.inf, -0.5, np.inf, np.inf, shape=(64, 256))] * (len(values) - first_bad)
     calls = [f"Torch.{('mul', 'tanh', 'exp')[number % 3]}.{number // 3}" for number in range(records // 2)]
     data = {}

@@ -27,8 +27,8 @@ from dumpwatch.tensorfiles.jobs import Job, Measure, Measured
 from dumpwatch.watchpoints import Checker
 
 MIN_BATCH, MAX_BATCH = 16, 16_384
-
-
+MAX_ROWS_AT_HAND = 100_000
+"""About so many are judged in one poll, and kept in memory for the next. The others wait in the store."""
 class Engine:
     """Takes one run's records from its folders to its incidents, a batch at each `poll`.
 
@@ -82,6 +82,10 @@ class Engine:
         self._rank_status = {number: status.of_rank(rank, Trends()) for number, rank in self.ranks.items()}
         self._hit_list = HitList(store)
         self._history_room = 0
+        self._waiting: dict[int, int] = {}
+        """The ranks that the last poll had no room to judge, with their places in the queue."""
+        self._holding: dict[int, int] = {}
+        """By rank, the latest last: how many of its rows are in memory."""
         self._doubt: str | None = None
         self._scanned_at = self._scan_began = self._scan_at = 0.0
         self.reconfigure(run, config)
@@ -139,6 +143,7 @@ class Engine:
         if not (self._finished and self.behind):  # nobody reads the hits of a finished run before its end
             self._hit_list.flush()
         self.store.commit()
+        self._release_rows()
         self.status = self._sum_up(self.behind)
         return self.behind or any(rank.due for rank in self.ranks.values())
 
@@ -216,8 +221,7 @@ class Engine:
         }
         if due := [rank for rank in self.ranks.values() if rank.due or rank.number in quiet]:
             self._review_launches()
-            for rank in due:
-                self._advance_rank(rank, rank.number in quiet)
+            self._advance_some(due, quiet)
             self._review_launches()  # a launch takes over only once it has a whole step
         self._record(judge.incidents())
         if due:
@@ -226,6 +230,26 @@ class Engine:
             self.store.put_saved(judge.saved())
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
+
+    def _advance_some(self, due: list[Rank], quiet: set[int]) -> None:
+        """Those that must wait have the first turn in the next poll."""
+        room, waited, self._waiting = MAX_ROWS_AT_HAND, self._waiting, {}
+        for rank in sorted(due, key=lambda rank: waited.get(rank.number, len(waited))):
+            if room > 0:
+                room -= rank.unsettled
+                self._advance_rank(rank, rank.number in quiet)
+            else:
+                rank.due, self._waiting[rank.number] = True, len(self._waiting)
+                rank.save()
+            self._holding.pop(rank.number, None)
+            self._holding[rank.number] = rank.contents.held
+
+    def _release_rows(self) -> None:
+        """The rank that was served last keeps its rows, however many, since its step may be growing."""
+        while len(self._holding) > 1 and sum(self._holding.values()) > MAX_ROWS_AT_HAND and self.store.is_sound:
+            number = next(iter(self._holding))
+            self.ranks[number].contents.release()
+            del self._holding[number]
 
     def _retire_launches(self) -> None:
         """All ranks let go of a launch together, or its incidents would lose the share of those that did so first."""

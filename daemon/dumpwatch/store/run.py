@@ -50,8 +50,12 @@ class RunStore:
         self.saved: dict[str, tuple[int, int]] = {path: (execution, count) for path, execution, count in saved}
         """By the path of each of the job's checkpoints: its execution, and the iterations that lie behind it."""
 
-    # Reading
+    @property
+    def is_sound(self) -> bool:
+        """False while the state lives in memory, where older rows make way for new ones."""
+        return not self._database.problem
 
+    # Reading
     def _query(self, sql: str, *parameters: Any) -> list[Any]:
         with self._database.session(self._generation):
             return self._database.query(sql, self._id, *parameters)

@@ -9,7 +9,7 @@ from dumpwatch.engine.discovery.folder import Folder
 from dumpwatch.engine.discovery.segments import Segment
 from dumpwatch.sources.source import Place
 
-MAX_HELD = 150_000
+MAX_HELD = 100_000
 """Past this many records, only a folder's place in the queue is kept, and it is read again when its turn comes."""
 
 Key = tuple[int, int, int]
@@ -24,10 +24,14 @@ class Backlog:
         self._parked_records = 0
         self._segments: dict[Folder, list[Segment]] = {}
         """Each folder's, the earliest last."""
+        self._begun: set[Folder] = set()
+        """Those of which a part has been handed out. Reading a large one again for each part would be quadratic."""
         self._keys: dict[Folder, Key] = {}
         """Each folder's current entry in its rank's heap; other entries are stale."""
         self._heaps: dict[int, list[tuple[Key, int, Folder]]] = {}
         self._turns: deque[int] = deque()
+        self._is_midway = False
+        """Whether the segment that was handed out last had to be cut."""
         self._serial = itertools.count()
         self._lanes: dict[str, int] = {}
         """Numbered as they are found. A rank's lanes are handed out one after another."""
@@ -56,7 +60,8 @@ class Backlog:
 
     def relieve(self, folder: Folder) -> None:
         """Park a folder if too much is held. None of its records may be out for examination."""
-        if self._held > MAX_HELD and 0 < folder.queued < MAX_HELD // 2 and folder in self._segments:
+        stays = folder.queued >= MAX_HELD // 8 and (folder in self._begun or len(self._segments) == 1)
+        if self._held > MAX_HELD and folder.queued and folder in self._segments and not stays:
             count = sum(len(segment.rows) for segment in self._segments.pop(folder))
             self._held -= count
             self._park(folder, count)
@@ -76,20 +81,21 @@ class Backlog:
         self._held -= sum(len(segment.rows) for segment in self._segments.pop(folder, ()))
         self._parked_records -= self._parked.pop(folder, 0)
         self._keys.pop(folder, None)
+        self._begun.discard(folder)
         folder.start_over()
 
     def take(self, limit: int) -> list[tuple[Folder, Segment]]:
-        """At most `limit` records. Ranks take turns, so that they advance together."""
+        """At most `limit` records. Ranks take turns of a whole segment, so that they advance together."""
         taken = []
         while self._turns and limit > 0:
             rank = self._turns[0]
             if found := self._next(self._heaps[rank], limit):
                 taken.append(found)
                 limit -= len(found[1].rows)
-            if self._front(self._heaps[rank]):
-                self._turns.rotate(-1)
-            else:
+            if not self._front(self._heaps[rank]):
                 del self._heaps[self._turns.popleft()]
+            elif not self._is_midway:
+                self._turns.rotate(-1)
         return taken
 
     def _key(self, place: Place, start: int) -> Key:
@@ -118,7 +124,9 @@ class Backlog:
             return None
         own = self._segments[folder]
         segment = own.pop()
-        if len(segment.rows) > limit and segment.asks is None:
+        self._begun.add(folder)
+        self._is_midway = len(segment.rows) > limit and segment.asks is None
+        if self._is_midway:
             own.append(segment.part(limit, None))
             self._held -= limit
             return folder, segment.part(0, limit)  # the rest keeps its place in the queue
@@ -128,4 +136,5 @@ class Backlog:
             self._enter(folder, own[-1].place, own[-1].start)
         else:
             del self._segments[folder], self._keys[folder]
+            self._begun.remove(folder)
         return folder, segment

@@ -311,14 +311,14 @@ class Scanner:
         return rank is None or self._ranks is None or rank in self._ranks
 
     def _list(self, folder: Folder, final: bool) -> None:
-        if segments := self._read(folder, final):
+        if segments := self._read(folder, final, may_wait=True):
             folder.found_in = self.scans + 1
             self.backlog.add(folder, segments)
 
     def _read_again(self, folder: Folder) -> list[Segment]:
-        return self._read(folder, self.is_settled(folder.seen_at))
+        return self._read(folder, self.is_settled(folder.seen_at), may_wait=False)
 
-    def _read(self, folder: Folder, final: bool) -> list[Segment]:
+    def _read(self, folder: Folder, final: bool, may_wait: bool) -> list[Segment]:
         self.touch(folder)
         try:
             names = os.listdir(folder.path)
@@ -336,7 +336,8 @@ class Scanner:
         if is_inside and not folder.place:
             folder.look_for_strays(names, self._now, final)
         elif is_inside and folder.place and self._is_ours(folder.place.rank):
-            if self._finished and self.backlog.full and not folder.known and (unread := folder.glance(names)):
+            if may_wait and self.backlog.full and not folder.known and (unread := folder.glance(names)):
+                folder.found_in = self.scans + 1
                 self.backlog.add_unread(folder, folder.place, *unread)
             else:
                 segments = folder.read(names, self._now, final)

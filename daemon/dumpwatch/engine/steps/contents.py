@@ -84,6 +84,15 @@ class Contents:
         self.changed, self._unstored, self._placed, self._passed = {}, {}, {}, {}
         return changed
 
+    @property
+    def held(self) -> int:
+        """How many rows are in memory."""
+        return sum(len(rows) for pieces in self._rows.values() for rows in pieces)
+
+    def release(self) -> None:
+        """Call once all that was saved has been committed. Rows are read back when they are needed."""
+        self._rows = {}
+
     def _pieces(self, head: StepHeader) -> list[Rows]:
         if head.id not in self._rows:
             self._rows[head.id] = [self._store.rows(head.id)]

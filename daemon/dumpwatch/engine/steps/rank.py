@@ -97,6 +97,11 @@ class Rank:
         return sum(head.rows for review in reviews for head in review.stint.heads[review.judged + 1 :])
 
     @property
+    def unsettled(self) -> int:
+        """The rows of the steps that are not over yet, or that the judge has yet to see whole."""
+        return sum(head.rows for review in self._reviews.values() for head in review.stint.heads[review.judged :])
+
+    @property
     def steps(self) -> int:
         return self.totals.steps
 
@@ -235,7 +240,7 @@ class Rank:
             if stint.id in self._touched or not review.is_settled or (review.redo is not None and not ended):
                 self._review(review, self.stints[place + 1 : place + 2], round_)
         self._touched.clear()
-        self._save()
+        self.save()
 
     def needed(self, ended: Container[tuple[int, int]]) -> set[int]:
         """The executions that the judge must hold. Of the last two, one may have paused, and the other inherits."""
@@ -311,7 +316,7 @@ class Rank:
             passed=self.contents.skimmed(head),
         )
 
-    def _save(self) -> None:
+    def save(self) -> None:
         if self.contents.save():
             totals = self.totals
             totals.previous = {key: (os.fsencode(path), part, at) for key, (path, part, at) in self.previous.items()}

@@ -14,6 +14,7 @@ from dumpwatch.table import Rows, join
 KINDS_OF_STEP = 8
 TRIES = 4
 """Steps from which to infer the same calls again while their values leave doubt."""
+MANY_ROWS = 4096
 _SHOWS = Capabilities(
     weights_before_update=True,
     roles_are_inferred=True,
@@ -29,6 +30,8 @@ class Inferences:
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
+        self.learner: InferredGraph | None = None
+        """The one rank that may hold many rows of unfinished steps."""
         self._by_calls: OrderedDict[bytes, Inference] = OrderedDict()
 
     def of(self, rows: Rows, again: bool = False) -> Inference:
@@ -83,8 +86,16 @@ class InferredGraph(ModelGraph):
         if self._is_new(rows) and len({folder for folder, _ in self._pending}) < TRIES:
             self._pending.append((folder, rows))
             self._stale = True
+            if sum(len(piece) for _, piece in self._pending) > MANY_ROWS:
+                self._take_turn()
         self._folder = folder
 
+    def _take_turn(self) -> None:
+        """The rank that had the turn learns what it can from its pieces, and the rest once its step is whole."""
+        other, self._inferences.learner = self._inferences.learner, self
+        if other and other is not self:
+            other.meanings()
+            other._pending = []
     def observe(self, rows: Rows, whole: bool) -> None:
         if not whole:
             return
