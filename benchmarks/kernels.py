@@ -120,7 +120,7 @@ def evict(paths: list[str]) -> None:
 def float32_rows(folder: Path) -> Iterator[Result]:
     paths = write(folder, tensor("float32"), 64)
     seconds = race(ours(paths), bare_read(paths), rounds=9)
-    yield beside_reading("512 MB of float32, all statistics, one core", paths, seconds, 0.7)
+    yield beside_reading("512 MB of float32, all statistics, one core", paths, seconds, 0.8)
     (slow,) = race(plain_numpy(paths), rounds=2)
     times = slow / seconds[0]
     yield Result("the same", f"{times:.0f} times", f"NumPy loop: {rate(paths, slow):.2f} GB/s", "8 times", times >= 8)
@@ -144,7 +144,7 @@ def run(scratch: Path) -> Iterator[Result]:
     yield from float32_rows(folder)
     for kind in ("float16", "bfloat16"):
         paths = write(folder, tensor(kind), 64, bfloat16=kind == "bfloat16")
-        yield beside_reading(f"512 MB of {kind}, one core", paths, race(ours(paths), bare_read(paths), rounds=9), 0.5)
+        yield beside_reading(f"512 MB of {kind}, one core", paths, race(ours(paths), bare_read(paths), rounds=9), 0.6)
 
     paths = write(folder, tensor("float32")[:1000], 20_000)
     fast, bare, slow = race(ours(paths), bare_read(paths), plain_numpy(paths[:2000]), rounds=3)

@@ -103,8 +103,16 @@ def test_every_bfloat16(tmp_path):
     bits = np.arange(1 << 16, dtype=np.uint16)
     (tmp_path / "x.npy").write_bytes(raw_npy("<E2", bits.shape, bits))
     measured = run(tmp_path / "x.npy")
-    assert_agrees(measured.rows[0], (bits.astype(np.uint32) << 16).view(np.float32))
+    assert_agrees(measured.rows[0], (bits.astype(np.uint32) << 16).view(np.float32), bits=16)
     assert measured.layouts[measured.rows["layout"][0]].dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("mean", [0, 0.9, 1.1, 300])
+@pytest.mark.parametrize("scale", [1e-38, 1e-20, 1e-14, 1, 1e12, 1e19, 1e35])
+def test_large_bfloat16_tensors_at_any_scale(tmp_path, mean, scale):
+    bits = np.float32((mean + repeated(normal(200), BLOCK + 5000)) * scale).view(np.uint32) >> 16
+    (tmp_path / "x.npy").write_bytes(raw_npy("<E2", bits.shape, bits.astype(np.uint16)))
+    assert_agrees(run(tmp_path / "x.npy").rows[0], (bits << 16).view(np.float32), bits=16)
 
 
 def test_any_byte_but_zero_is_true(tmp_path):

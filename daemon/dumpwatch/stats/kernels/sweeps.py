@@ -35,19 +35,27 @@ from dumpwatch.stats.records import BLOCK, LANES, Summary
 
 _LARGEST_PLAIN, _RESCALE = 2.0**400, 2.0**600
 """Between this magnitude and its inverse, float64 squares and squared differences neither overflow nor vanish."""
+_STRETCH = 16 * LANES
+"""So many 16-bit floats are summed roughly, in float32. Each lane rounds 16 times, which loses less than 1e-6."""
+_FEW = 4096
+"""Elements that are worth no shortcut, and worth a careful sum."""
+_LARGEST_ROUGH, _MAX_ROUGH_CANCELLATION = 2.0**50, 2
+"""The same as `_LARGEST_PLAIN` and `max_cancellation`, for rough sums."""
 
 
 def summarize(dtype: str) -> Any:
     """The kernel that fills a Summary from its `data` and `count`. A `nan` other than 0 says to expect some."""
     encoding = ENCODINGS[dtype]
     sweep, scrub, sweep_deviations = _sweep(encoding), _scrub(encoding), _deviations(encoding)
+    may_be_rough = encoding.is_float and encoding.width == 16
+    first_sweep = _sweep(encoding, rough=True) if may_be_rough else sweep
     careful_total = _careful_total(encoding)
     is_float, may_scale = encoding.is_float, dtype == "float64"
     # How far the squares may exceed the spread before their difference has lost too many digits. Sums of short
     # elements that lie close together are exact.
     max_cancellation = 2**18 if encoding.width <= 16 else 2**8
     # Shorter elements leave float64 so many spare digits that a large block is not worth summing again.
-    max_careful = BLOCK if encoding.width == 64 else 4096 if is_float else 0
+    max_careful = BLOCK if encoding.width == 64 else _FEW if is_float else 0
 
     @kernel(Summary)
     def summarize(block: Any) -> int:
@@ -55,9 +63,13 @@ def summarize(dtype: str) -> Any:
         block.nan = block.pos_inf = block.neg_inf = 0
         block.scale = 1.0
         if not suspect:
-            sweep(block)
+            first_sweep(block)
         if is_float and (suspect or not block.magnitudes < np.inf):
             scrub(block)
+            first_sweep(block)
+        is_rough = may_be_rough
+        if may_be_rough and (block.count <= _FEW or not _fits_float32(block)):
+            is_rough = False
             sweep(block)
         if may_scale:
             largest = max(-block.low, block.high)
@@ -76,7 +88,7 @@ def summarize(dtype: str) -> Any:
             return 0
         block.center, block.offset = 0.0, block.total / finite
         block.spread = block.squares - block.total * block.offset
-        if block.spread * max_cancellation < block.squares:
+        if block.spread * (_MAX_ROUGH_CANCELLATION if is_rough else max_cancellation) < block.squares:
             block.center = min(max(block.offset / block.scale, block.low), block.high)
             deviations, squares = sweep_deviations(block)
             block.offset = deviations / finite
@@ -86,40 +98,58 @@ def summarize(dtype: str) -> Any:
     return summarize
 
 
-def _sweep(encoding: Encoding) -> Callable[[Any], None]:
+@inner
+def _fits_float32(block: Any) -> bool:
+    largest: float = max(-block.low, block.high)
+    return largest == 0 or 1 / _LARGEST_ROUGH < largest < _LARGEST_ROUGH
+
+
+def _sweep(encoding: Encoding, rough: bool = False) -> Callable[[Any], None]:
     """Fills in the signs, the extremes and the sums. NaN or infinity shows in the sum of magnitudes."""
     kind, unsigned, values, is_float = encoding.bits, encoding.unsigned, encoding.values, encoding.is_float
     magnitude_bits = np.iinfo(kind).max
     is_short_float, may_scale = is_float and encoding.width <= 16, is_float and encoding.width == 64
     exact_squares = encoding.width <= (32 if is_float else 16)
-    wide = encoding.sums
+    wide, stretch = (np.float32, _STRETCH) if rough else (encoding.sums, BLOCK)
 
     @inner
     def sweep(block: Any) -> None:
         keep_apart()
         # Floats of one sign order as their bits do, and negative ones are the greatest as unsigned integers.
         low, high, unsigned_high = register(0, kind), register(0, kind), register(0, unsigned)
-        sums, magnitudes, squares = register(0, wide), register(0, wide), full(0, wide)
+        all_sums, all_magnitudes, all_squares = (
+            register(0, np.float64),
+            register(0, np.float64),
+            register(0, np.float64),
+        )
         negative = zeros = 0
         data, length, scale = block.data, block.count + -block.count % LANES, block.scale
         again = disguise(data)  # widening straight from memory is quicker than from the register just loaded
-        for index in range(0, length, LANES):
-            bits = load(data, index, kind)
-            high, unsigned_high = maximum(high, bits), maximum(unsigned_high, view(bits, unsigned))
-            if not is_float:
-                low = minimum(low, bits)
-            zero = equal(bits & magnitude_bits, 0) if is_short_float else equal(values(bits), 0)
-            zeros += count(zero)
-            negative += count(below(bits, 0) & ~zero)
-            x = widen(values(load(again, index, kind)), wide)
-            if may_scale:
-                x = x * scale
-            sums += x
-            squares = add_squares(squares, x) if exact_squares else squares + x * x
-            magnitudes += absolute(x)
+        start = 0
+        while True:
+            sums, magnitudes, squares = register(0, wide), register(0, wide), full(0, wide)
+            for index in range(start, min(start + stretch, length), LANES):
+                bits = load(data, index, kind)
+                high, unsigned_high = maximum(high, bits), maximum(unsigned_high, view(bits, unsigned))
+                if not is_float:
+                    low = minimum(low, bits)
+                zero = equal(bits & magnitude_bits, 0) if is_short_float else equal(values(bits), 0)
+                zeros += count(zero)
+                negative += count(below(bits, 0) & ~zero)
+                x = widen(values(load(again, index, kind)), wide)
+                if may_scale:
+                    x = x * scale
+                sums += x
+                squares = add_squares(squares, x) if exact_squares else squares + x * x
+                magnitudes += absolute(x)
+            all_sums += widen(sums, np.float64)
+            all_magnitudes += widen(magnitudes, np.float64)
+            all_squares += widen(squares, np.float64)
+            start += stretch
+            if not rough or start >= length:
+                break
         block.negative, block.positive = negative, length - zeros - negative
-        block.total, block.magnitudes = total(widen(sums, np.float64)), total(widen(magnitudes, np.float64))
-        block.squares = total(widen(squares, np.float64))
+        block.total, block.magnitudes, block.squares = total(all_sums), total(all_magnitudes), total(all_squares)
 
         smallest = kind(greatest(unsigned_high)) if is_float and negative else least(low)
         largest = greatest(high)
