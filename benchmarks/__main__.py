@@ -13,6 +13,8 @@ SPEED = (
     "check",
     "compare",
     "daemon",
+    "idle",
+    "memory",
     "dbg_services",
     "formats",
     "logs",

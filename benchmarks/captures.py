@@ -42,7 +42,9 @@ class Recording:
             with open(folder / format.FILE, "wb", buffering=0) as file:
                 file.write(self.opening)
                 for iteration, step in itertools.chain([(first, content)], contents):
-                    head = format.STEP_HEAD.pack(iteration, time.time_ns() // 1000, format.STEP_HEAD.unpack_from(step)[2])
+                    head = format.STEP_HEAD.pack(
+                        iteration, time.time_ns() // 1000, format.STEP_HEAD.unpack_from(step)[2]
+                    )
                     file.write(frame(format.STEP, head + step[len(head) :]))
                     yield
                     if file.tell() > PART_BYTES:

@@ -54,7 +54,7 @@ def peak(root: Path, tensors: int) -> float:
 
         def is_done() -> bool:
             run = daemon.run()
-            judged = run["verdict"] == "critical" or run["last_good_iteration"] == run["ranks"][0]["iteration"]
+            judged = run["incidents"] or run["last_good_iteration"] == run["ranks"][0]["iteration"]
             return run["checked"]["tensors"] == tensors and not run["backlog"] and judged
 
         until(lambda: daemon.run()["ranks"] and is_done(), 600)

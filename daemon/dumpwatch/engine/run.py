@@ -29,6 +29,8 @@ from dumpwatch.watchpoints import Checker
 MIN_BATCH, MAX_BATCH = 16, 16_384
 MAX_ROWS_AT_HAND = 100_000
 """About so many are judged in one poll, and kept in memory for the next. The others wait in the store."""
+
+
 class Engine:
     """Takes one run's records from its folders to its incidents, a batch at each `poll`.
 

@@ -1,5 +1,6 @@
 """A run that a job may still be writing. One thread at a time drives it."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
@@ -9,7 +10,6 @@ from msgspec.structs import replace
 from dumpwatch.clock import Clock
 from dumpwatch.config import Config, Run
 from dumpwatch.engine import Engine
-from dumpwatch.errors import printable
 from dumpwatch.model import RunStatus
 from dumpwatch.runs import find_run
 from dumpwatch.runs.reader import RunReader, StepHeader
@@ -104,12 +104,10 @@ class LiveRun:
             is_busy=lambda parts: parts in scanner.hot and scanner.hot[parts].busy,
         )
 
-    def hot_folders(self) -> frozenset[str] | None:
-        """Those in which a file event is worth a poll; None if there are too many to watch."""
-        hot = self._engine.scanner.hot.values()
-        if len(hot) > MAX_WATCHED:
-            return None
-        return frozenset(folder.path for folder in hot if folder.seen and printable(folder.path) == folder.path)
+    def hot_folders(self) -> frozenset[str]:
+        """Those in which a file event is worth a poll. Ranks write together, so some can stand for all."""
+        hot = (folder.path for folder in self._engine.scanner.hot.values() if folder.seen)
+        return frozenset(itertools.islice(hot, MAX_WATCHED))
 
     def _with_hint(self, status: RunStatus) -> RunStatus:
         """Say why a folder that exists has nothing to check, only loose files above a run, or only a part of a step."""

@@ -22,6 +22,7 @@ from dumpwatch.model import Incident
 from dumpwatch.runs import Overview
 from dumpwatch.service import globs, sandbox, systemd
 from dumpwatch.service.actions import Actions
+from dumpwatch.service.crew import Crew, share_memory
 from dumpwatch.service.exposure import Exposure
 from dumpwatch.service.listener import Listener, bind
 from dumpwatch.service.recorder import FlightRecorder
@@ -59,6 +60,7 @@ def serve(options: Options, held: list[int], companion: Companion | None = None)
     `held` are the signals that came before this call. Raises DumpwatchError if the daemon cannot start.
     """
     systemd.set_up_logging()
+    share_memory()
     # The working folder may be gone by the time of a reload.
     files = {name: os.path.abspath(file) for name in ("config_file", "web_config") if (file := getattr(options, name))}
     options = replace(
@@ -106,6 +108,7 @@ class Daemon:
         self._config = settings
         self._database = database
         self._watches: dict[tuple[str, str], Watch] = {}
+        self._crew = Crew()
         self._turns: dict[tuple[str, str], threading.Lock] = {}
         self._matches: dict[str, list[str]] = {}
         self._actions = Actions(database)
@@ -141,7 +144,7 @@ class Daemon:
             try:
                 async with anyio.create_task_group() as self._tasks:
                     self._align()
-                    for task in (self.recorder.serve, self._follow_globs, self._keep_alive):
+                    for task in (self.recorder.serve, self._crew.events.serve, self._follow_globs, self._keep_alive):
                         self._tasks.start_soon(task)
                     if listener:
                         self._tasks.start_soon(listener.serve)
@@ -204,6 +207,8 @@ class Daemon:
     async def _keep_alive(self) -> None:
         watchdog = systemd.watchdog_seconds()
         while True:
+            for watch in self._watches.values() if self.ready.is_set() else ():
+                watch.notice_hang()
             statuses = [run.status for run in self.overview().runs]
             status = "; ".join(f"{each.name}: {each.verdict}, {each.checked.tensors} tensors" for each in statuses[:5])
             systemd.notify(f"STATUS={plain(status) or 'no run yet'}", *(["WATCHDOG=1"] if watchdog else []))
@@ -259,8 +264,8 @@ class Daemon:
             return watch
         log.info("%s: watching %s", run.name, printable(run.path))
         turn = self._turns.setdefault(key, threading.Lock())
-        watch = Watch(run, self._config, self._database, self._options.state, turn, self._on_critical)
-        self._tasks.start_soon(watch.serve, self.ready)
+        watch = Watch(run, self._config, self._database, self._options.state, self._crew, turn, self._on_critical)
+        self._tasks.start_soon(watch.serve)
         return watch
 
     def _on_critical(self, incident: Incident, fresh: bool) -> None:

@@ -1,4 +1,4 @@
-"""The tasks of one run. Each has a thread of its own, so that a read that hangs holds up no other run."""
+"""The tasks of one run. Their work is done on the threads of the crew."""
 
 import logging
 import sqlite3
@@ -10,7 +10,6 @@ from pathlib import Path
 from urllib.parse import quote
 
 import anyio
-import anyio.to_thread
 from msgspec.structs import replace
 
 from dumpwatch.config import Config, Run
@@ -21,7 +20,8 @@ from dumpwatch.pruning.pruner import Pruner
 from dumpwatch.runs import RunReader, RunView
 from dumpwatch.runs.live import Activity, LiveRun
 from dumpwatch.service.announcer import Announcer
-from dumpwatch.service.events import Events
+from dumpwatch.service.crew import Crew
+from dumpwatch.service.events import Subscription
 from dumpwatch.service.setbacks import Setback
 from dumpwatch.stats import compiled
 from dumpwatch.store import Database, StateLostError
@@ -37,12 +37,12 @@ IDLE_SECONDS = 0.5
 QUIET_SECONDS = 1.0
 """After so much silence, file events take over from the quick timer. While a job writes they only cost time."""
 ACTIVE_SECONDS = 10.0
-"""The same, if events are down."""
+"""The same, if events are down. From then on the run rests, and the crew says how often it is looked at."""
 HANG_SECONDS = 10.0
 PRUNING_PROOF_SECONDS = 60.0
 
-_Polled = tuple[float, frozenset[str], list[tuple[Incident, bool]]]
-"""How long the next poll may wait, the folders to watch, and critical incidents not yet reported."""
+_Polled = tuple[float, list[tuple[Incident, bool]]]
+"""How long the next poll may wait, and critical incidents not yet reported."""
 
 
 class Watch:
@@ -54,6 +54,7 @@ class Watch:
         config: Config,
         database: Database,
         state: Path,
+        crew: Crew,
         turn: threading.Lock,
         on_critical: Callable[[Incident, bool], None],
     ) -> None:
@@ -64,6 +65,7 @@ class Watch:
         self.run, self.config = run, config
         self.scope = anyio.CancelScope()
         self._database = database
+        self._crew = crew
         self._turn = turn
         self._on_critical = on_critical
         self._output = (
@@ -77,10 +79,15 @@ class Watch:
         self._sampling = Setback(run.name, "sampling the data pipeline")
         self._sampler: Sampler | None = None
         self._status = RunStatus(name=run.name, path=printable(run.path))
-        self._events = Events(lambda: self._woken.set())
+        self._events = Subscription(crew.events, lambda: self._woken.set())
+        self._resting = False
         self._woken = anyio.Event()
         self._polling_thread: int | None = None
         """The CPU clock of the thread that is inside a poll."""
+        self._worked = (0.0, 0.0)
+        """What that clock last showed, and since when."""
+        self._cpu_seconds = 0.0
+        """Of the last poll."""
         self._hung = self._hurried = False
         self._sampled: PipelineStatus | None = None
         """The latest sample of the pipeline, until a poll has taken it."""
@@ -116,47 +123,48 @@ class Watch:
             self._sampler.sample(time.monotonic())
             self._sampler.flush()
 
-    async def serve(self, ready: anyio.Event) -> None:
-        with self.scope:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._events.serve)
-                tasks.start_soon(self._sample)
-                tasks.start_soon(self._notice_hangs, ready)
-                await self._check()
+    async def serve(self) -> None:
+        try:
+            with self.scope:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._sample)
+                    await self._check()
+        finally:
+            self._events.follow(frozenset())
+            self._crew.dismiss(self)
+            self._crew.dismiss(self._sampling)
 
     async def _check(self) -> None:
-        limiter = anyio.CapacityLimiter(1)
         while True:
             self._woken = anyio.Event()
-            patience, folders, critical = await anyio.to_thread.run_sync(
-                self._poll, abandon_on_cancel=True, limiter=limiter
-            )
+            self._events.prepare()
+            patience, critical = await self._crew.run(self._poll)
             self._polling_thread, self._hung = None, False
-            self._events.follow(folders)
+            if self._resting:
+                patience = self._crew.rest(self, self._cpu_seconds)
             for incident, fresh in critical:
                 self._on_critical(incident, fresh)
             if patience:
-                await anyio.sleep(REST_SECONDS)
-                with anyio.move_on_after(patience - REST_SECONDS):
+                earliest = anyio.current_time() + REST_SECONDS
+                with anyio.move_on_after(patience):
                     await self._woken.wait()
+                    await anyio.sleep_until(earliest)
 
-    async def _notice_hangs(self, ready: anyio.Event) -> None:
+    def notice_hang(self) -> None:
         """A poll may be slow for good reasons. It hangs if its thread does no work, and waits for no compiler."""
-        await ready.wait()
-        worked, since = 0.0, time.monotonic()
-        while True:
-            await anyio.sleep(HANG_SECONDS / 5)
-            before, worked = worked, time.clock_gettime(self._polling_thread) if self._polling_thread else 0.0
-            if not worked or worked != before or compiled.compiling.is_set():
-                since = time.monotonic()
-            elif not self._hung and time.monotonic() - since >= HANG_SECONDS:
-                self._hung = True
-                log.error("%s: %s", self.run.name, self.view().status.problem)
+        now, (before, since) = time.monotonic(), self._worked
+        worked = time.clock_gettime(self._polling_thread) if self._polling_thread else 0.0
+        if not worked or worked != before or compiled.compiling.is_set():
+            self._worked = worked, now
+        elif not self._hung and now - since >= HANG_SECONDS:
+            self._hung = True
+            log.error("%s: %s", self.run.name, self.view().status.problem)
 
     def _poll(self) -> _Polled:
         self._polling_thread = time.pthread_getcpuclockid(threading.get_ident())
+        self._resting = False
         if waiting := self._checking.seconds_left:
-            return waiting, frozenset(), []
+            return waiting, []
         with self._turn:
             try:
                 return self._check_a_batch()
@@ -166,7 +174,7 @@ class Watch:
                 self._checking.note(error)
         # Nothing of the failed poll was stored, so a new engine neither skips nor recounts.
         self._live = None
-        return 1.0, frozenset(), []
+        return 1.0, []
 
     def _check_a_batch(self) -> _Polled:
         began = time.thread_time()
@@ -181,15 +189,22 @@ class Watch:
             self._checking.worked(proof_seconds=2 * self.config.settle_seconds)
         self._publish(live.status)
         silence = time.monotonic() - max(activity.found_at.values(), default=-ACTIVE_SECONDS)
-        folders = live.hot_folders() if silence >= QUIET_SECONDS and activity.reachable else None
-        blind = (folders is None or not self._events.working) and (silence < ACTIVE_SECONDS or not activity.reachable)
+        is_quiet = silence >= QUIET_SECONDS and activity.reachable and not self.scope.cancel_called
+        unwatched = self._events.follow(live.hot_folders() if is_quiet else frozenset())
+        blind = unwatched or not activity.reachable or (silence < ACTIVE_SECONDS and not self._events.working)
+        self._cpu_seconds = time.thread_time() - began
         if live.behind or pruning:
             pause = 0.0
         elif more or blind or live.expecting:
-            pause = self._short_pause(more, activity.reachable, time.thread_time() - began)
+            pause = self._short_pause(more, activity.reachable, self._cpu_seconds)
         else:
             pause = IDLE_SECONDS
-        return pause, folders or frozenset(), self._unreported(live)
+            self._resting = silence >= ACTIVE_SECONDS and not self._has_live_pipeline
+        return pause, self._unreported(live)
+
+    @property
+    def _has_live_pipeline(self) -> bool:
+        return bool(self._sampler and any(rank.live for rank in self._sampler.status.ranks))
 
     def _short_pause(self, more: bool, reachable: bool, cpu_seconds: float) -> float:
         # A step that has just begun is judged by the next poll, so that one comes at once, but only every other time.
@@ -239,22 +254,22 @@ class Watch:
         self._announcer.tell(status)
 
     async def _sample(self) -> None:
-        on_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
         made_for = None
         while True:
             run, settings, began = self.run, self.config.pipeline, time.monotonic()
             try:
                 if made_for != (settings, run.own_ranks) or self._sampler is None:
                     made_for = (settings, run.own_ranks)
-                    self._sampler = await on_thread(partial(Sampler, run.path, self._output, *made_for))
-                await on_thread(partial(self._sampler.sample, time.monotonic()))
+                    self._sampler = await self._crew.run(partial(Sampler, run.path, self._output, *made_for))
+                await self._crew.run(partial(self._sampler.sample, time.monotonic()))
             except Exception as error:
                 self._sampling.note(error)
                 self._sampler = None
             else:
                 self._sampled = self._sampler.status
                 self._sampling.worked(proof_seconds=2 * settings.sample_seconds)
-            due = began + settings.sample_seconds - time.monotonic()
+            rest = self._crew.rest(self._sampling, 0) if self._resting and not self._has_live_pipeline else 0
+            due = began + max(settings.sample_seconds, rest if rest > IDLE_SECONDS else 0) - time.monotonic()
             await anyio.sleep(max(REST_SECONDS / 2, due, self._sampling.seconds_left))
 
 

@@ -96,6 +96,7 @@ class InferredGraph(ModelGraph):
         if other and other is not self:
             other.meanings()
             other._pending = []
+
     def observe(self, rows: Rows, whole: bool) -> None:
         if not whole:
             return
