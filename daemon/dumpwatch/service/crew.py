@@ -27,7 +27,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def share_memory() -> None:
-    """glibc gives each thread a heap that stays as large as it ever was, and a run's polls move from thread to thread."""
+    """glibc gives each thread a heap that stays as large as it ever was, and polls move from thread to thread."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 4 << 20)
