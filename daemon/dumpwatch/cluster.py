@@ -1,12 +1,12 @@
-"""Measuring on a Dask cluster. Paths go out and statistics come back; all judging stays here."""
+"""Checking on a Dask cluster, whose workers take whole ranks or else measure files."""
 
 import contextlib
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from dumpwatch import __version__, table
 from dumpwatch.errors import ConfigError
 from dumpwatch.model import Layout
 from dumpwatch.tensorfiles import measure
-from dumpwatch.tensorfiles.jobs import Answer, Job, Measure, Measured
+from dumpwatch.tensorfiles.jobs import Answer, Job, Measured
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 60
@@ -22,9 +22,45 @@ IDLE_SECONDS = 60
 TASKS_PER_THREAD = 2
 
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Dask:
+    """Every method raises ConfigError."""
+
+    def __init__(self, client: Any, address: str) -> None:
+        self._client, self._address = client, address
+
+    def size(self) -> int:
+        try:
+            self._client.wait_for_workers(1, timeout=IDLE_SECONDS)
+        except TimeoutError as error:
+            problem = f"the Dask cluster at {self._address} has no worker; start one with `dask worker`"
+            raise ConfigError(problem) from error
+        return max(1, sum(self._client.nthreads().values()))
+
+    def map(self, work: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
+        import distributed
+
+        try:
+            futures = self._client.map(work, tasks, pure=False)
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    distributed.wait(futures, timeout=CONNECT_SECONDS)  # type: ignore[no-untyped-call]
+                    return list(self._client.gather(futures))
+                self.size()  # Dask gives a dead worker's tasks to another, if there is one
+        except (distributed.KilledWorker, distributed.CancelledError, OSError) as error:
+            raise ConfigError(f"the Dask cluster at {self._address} failed: {error}; see its logs") from error
+
+    def measure(self, job: Job) -> Measured:
+        edges = np.linspace(0, len(job.files), self.size() * TASKS_PER_THREAD + 1, dtype=int)
+        return _merge(job, self.map(_measure, [_part(job, *span) for span in pairwise(np.unique(edges).tolist())]))
+
+
 @contextlib.contextmanager
-def connect(address: str, folder: str) -> Iterator[Measure]:
-    """Raises ConfigError, as does the function that it gives."""
+def connect(address: str, folder: str) -> Iterator[Dask]:
+    """Raises ConfigError."""
     try:
         import distributed
     except ImportError as error:
@@ -37,32 +73,11 @@ def connect(address: str, folder: str) -> Iterator[Measure]:
             f"no Dask scheduler answers at {address}; check the address, such as tcp://HOST:8786"
         ) from error
 
-    def threads() -> int:
-        try:
-            client.wait_for_workers(1, timeout=IDLE_SECONDS)
-        except TimeoutError as error:
-            raise ConfigError(f"the Dask cluster at {address} has no worker; start one with `dask worker`") from error
-        return max(1, sum(client.nthreads().values()))
-
-    def spread(job: Job) -> Measured:
-        try:
-            edges = np.linspace(0, len(job.files), threads() * TASKS_PER_THREAD + 1, dtype=int)
-            spans = list(pairwise(np.unique(edges).tolist()))
-            futures = client.map(_measure, [_part(job, *span) for span in spans], pure=False)
-            while True:
-                with contextlib.suppress(TimeoutError):
-                    distributed.wait(futures, timeout=CONNECT_SECONDS)  # type: ignore[no-untyped-call]
-                    return _merge(job, client.gather(futures))
-                threads()  # Dask gives a dead worker's tasks to another, if there is one
-        except (distributed.KilledWorker, distributed.CancelledError, OSError) as error:
-            raise ConfigError(f"the Dask cluster at {address} failed: {error}; see its logs") from error
-
-    root = os.path.abspath(folder)
     with client:
-        threads()
-
-        _vet_workers(client, root)
-        yield spread
+        cluster = Dask(client, address)
+        cluster.size()
+        _vet_workers(client, os.path.abspath(folder))
+        yield cluster
 
 
 def _vet_workers(client: Any, root: str) -> None:

@@ -1,7 +1,12 @@
 """`check --scheduler` on a real Dask scheduler with two worker processes."""
 
+import contextlib
+import itertools
 import os
 import signal
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +14,7 @@ from distributed import LocalCluster
 
 from dumpwatch import cluster as dask
 from dumpwatch import config
+from dumpwatch.engine.examine import Examiner
 from dumpwatch.errors import ConfigError
 from dumpwatch.runs import finished
 from tests.support.kit import check, dumpwatch, free_port
@@ -43,10 +49,37 @@ def test_a_worker_that_dies_changes_nothing(cluster, dump):
         def measure(job):
             if victims:
                 os.kill(victims.pop(), signal.SIGKILL)
-            return spread(job)
+            return spread.measure(job)
 
         with finished.check(str(dump.root), config.load(), measure=measure) as report:
             assert findings(report.status) == findings(checked(dump.root))
+
+
+def die_once(marker, work, part):
+    """The first worker to get half way through its ranks is killed there."""
+    examine, batches = Examiner.examine, itertools.count()
+
+    def mortal(self, batch):
+        if next(batches) == 1:
+            with contextlib.suppress(FileExistsError), open(marker, "x"):
+                os.kill(os.getpid(), signal.SIGKILL)
+        examine(self, batch)
+
+    with mock.patch.object(Examiner, "examine", mortal):
+        return work(part)
+
+
+def test_a_worker_that_dies_in_the_middle_of_its_ranks_changes_nothing(cluster, dump, tmp_path):
+    for rank in range(4):
+        dump.train(40, bad_from=30 if rank == 2 else 31, rank=rank)
+    with dask.connect(cluster.scheduler_address, str(dump.root)) as spread:
+        mortal = SimpleNamespace(
+            size=lambda: 2, map=lambda work, parts: spread.map(partial(die_once, tmp_path / "died", work), parts)
+        )
+        with finished.check(str(dump.root), config.load(), cluster=mortal) as report:
+            assert findings(report.status) == findings(checked(dump.root))
+            assert [incident.rank for incident in report.status.incidents] == [2]
+            assert (tmp_path / "died").exists() and not report.view.reader.ranks()  # no step was read here
 
 
 def test_a_worker_that_cannot_see_the_dump_is_a_clear_error(cluster, dump):
@@ -62,7 +95,7 @@ def test_a_worker_that_cannot_see_the_dump_is_a_clear_error(cluster, dump):
         with (
             pytest.raises(ConfigError, match=r"cannot see .*\.npy"),
             dask.connect(cluster.scheduler_address, "/") as spread,
-            finished.check(ours, config.load(), measure=spread),
+            finished.check(ours, config.load(), measure=spread.measure),
         ):
             pass
     finally:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @json_option
 @click.option("--html", type=click.Path(dir_okay=False), help="Also write the report as one web page.")
 @click.option("--workers", type=click.IntRange(1, 256), help="Threads that read tensors.  [default: 2]")
-@click.option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster.")
+@click.option("--scheduler", metavar="ADDRESS", help="Check on this Dask cluster.")
 def command(
     dump_dir: str, config_file: str | None, as_json: bool, html: str | None, workers: int | None, scheduler: str | None
 ) -> None:
@@ -48,8 +48,11 @@ def command(
             if scheduler:
                 from dumpwatch import cluster
 
-                measure = stack.enter_context(cluster.connect(scheduler, dump_dir))
-                checking = finished.check(dump_dir, settings, progress=progress, measure=measure, batch_seconds=10)
+                dask = stack.enter_context(cluster.connect(scheduler, dump_dir))
+                whole = None if html else dask  # the report needs the history, which stays with whoever judges
+                checking = finished.check(
+                    dump_dir, settings, progress=progress, measure=dask.measure, cluster=whole, batch_seconds=10
+                )
             else:
                 checking = finished.check(dump_dir, settings, progress=progress)
             try:

@@ -1,6 +1,6 @@
 """The engine of one run. One thread at a time drives it; others read `status` and `store`."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -45,19 +45,20 @@ class Engine:
         *,
         finished: bool = False,
         within: Parts = (),
+        ranks: Container[int] | None = None,
         measure: Measure | None = None,
         batch_seconds: float = 0.2,
         clock: Clock | None = None,
     ) -> None:
         """`finished` says that nobody is writing, so one scan is enough and nothing is waited for.
 
-        `within` limits the work to one folder below the run's.
+        `within` limits the work to one folder below the run's, and `ranks` to fewer than the run's own.
         `measure` replaces measuring on this machine's threads. A call of `poll` takes about `batch_seconds`.
         """
         self.clock = clock = clock or Clock()
         self.store = store = RunStore(database, run.name, run.path)
         self.graphs = known.graphs(run.path, store.catalog, partial(lookup.files_of, run.path))
-        self.scanner = Scanner(run.path, store, clock, run.own_ranks, within, finished)
+        self.scanner = Scanner(run.path, store, clock, ranks or run.own_ranks, within, finished)
         self.ranks = {
             number: Rank(number, run.path, store, totals, [head for _, head in store.heads(number)])
             for number, totals in store.ranks()
@@ -142,12 +143,20 @@ class Engine:
             self._advance(now)
         scanner.save(cool=scanned and not self._finished and not scanner.scanning)
         self.behind = scanner.scanning or scanner.queued > 0
+        more = self.behind or any(rank.due for rank in self.ranks.values())
+        if self._finished and not more:
+            self._conclude()
         if not (self._finished and self.behind):  # nobody reads the hits of a finished run before its end
             self._hit_list.flush()
         self.store.commit()
         self._release_rows()
-        self.status = self._sum_up(self.behind)
-        return self.behind or any(rank.due for rank in self.ranks.values())
+        self.status = self._sum_up(self.lagging)
+        return more
+
+    @property
+    def lagging(self) -> bool:
+        """Whether the verdict must wait. A later scan that has found nothing so far leaves it as it stands."""
+        return self.scanner.queued > 0 or not self.scanner.scans
 
     def follow_pace(self, pipeline: PipelineStatus) -> None:
         """Take in a sample of the data pipeline. The next poll records the stalls and stragglers that it shows."""
@@ -232,6 +241,11 @@ class Engine:
             self.store.put_saved(judge.saved())
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
+
+    def _conclude(self) -> None:
+        """The order in which a finished run's incidents were opened depends on the batches, and must not show."""
+        self._record(self._judge.numbered_afresh())
+        self._doubt = self.launches.doubt(self._incidents, self._judge.mended())
 
     def _advance_some(self, due: list[Rank], quiet: set[int]) -> None:
         """Those that must wait have the first turn in the next poll."""

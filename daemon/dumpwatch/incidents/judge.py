@@ -1,6 +1,6 @@
 """One run's incidents, from the steps of all its ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -137,9 +137,27 @@ class Judge:
             state.memory.execution, state.memory.series, state.memory.has_skipped = step.execution, series, True
         return True
 
-    def checkpoint(self, rank: int, execution: int) -> bytes:
+    def checkpoint(self, rank: int, execution: int, briefly: bool = False) -> bytes:
+        """A brief one restores the rank's findings, also with another catalog, but no step can follow it."""
         memory = self._state(rank, execution).memory
-        return msgpack.encode(_Checkpoint(memory, self._launch(execution).detectors.checkpoint(rank)))
+        return msgpack.encode(_Checkpoint(memory, self._launch(execution).detectors.checkpoint(rank, briefly)))
+
+    def likeness(self, rank: int, execution: int) -> Hashable:
+        return self._launch(execution).detectors.likeness(rank)
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the ranks' brief checkpoints hold all the findings that there have been."""
+        return all(
+            launch.detectors.is_conclusive and all(len(each.episodes) < MAX_EPISODES for each in launch.ranks.values())
+            for launch in self._launches.values()
+        )
+
+    def numbered_afresh(self) -> tuple[Incident, ...]:
+        """For a run that is over, and whose incidents nobody has seen yet."""
+        self.incidents()
+        self._register.number_afresh()
+        return self._register.incidents
 
     def restore(self, rank: int, execution: int, checkpoint: bytes | None) -> None:
         """Go back to a checkpoint, or to the beginning if there is none or it cannot be read."""

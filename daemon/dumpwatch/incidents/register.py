@@ -34,6 +34,8 @@ class Register:
         self.incidents = tuple(stored)
         self.dropped = 0
         """How many have left the list for lack of room."""
+        self._places: dict[int, int] = {}
+        """By id: the place of its case among the latest."""
 
     def update(
         self, cases: list[Case], has_judged: Callable[[Incident], bool], has_ended: Callable[[Incident], bool]
@@ -51,6 +53,7 @@ class Register:
                 current.append(self._as(known, case.incident))
             elif incident := self._admit(case, unmatched, has_judged):
                 current.append(incident)
+        self._places = {incident.id: at for at, incident in enumerate(current)}
         current += filter(None, (_without_a_case(known, has_judged(known), has_ended(known)) for known in unmatched))
         if len(current) > MAX_INCIDENTS:
             old = sorted((known.is_alert, known.id) for known in unmatched if known.state == "closed")
@@ -60,6 +63,13 @@ class Register:
         current.sort(key=lambda incident: (incident.execution, incident.iteration, incident.id))
         if tuple(current) != self.incidents:
             self.incidents = tuple(current)
+
+    def number_afresh(self) -> None:
+        """Give out the ids again from 1, in the order in which the faults began."""
+        in_order = sorted(
+            self.incidents, key=lambda each: (each.execution, each.iteration, self._places.get(each.id, -1))
+        )
+        self.incidents = tuple(replace(each, id=number) for number, each in enumerate(in_order, 1))
 
     def renumber(self, executions: Mapping[tuple[int, int], int]) -> None:
         """`executions` has the new numbers, by rank and old number."""

@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dumpwatch.config import Config, Run, named
-from dumpwatch.engine import Engine
+from dumpwatch.engine import Engine, shares
+from dumpwatch.engine.shares import Cluster
 from dumpwatch.errors import ConfigError, printable
 from dumpwatch.model import Hit, RunStatus
 from dumpwatch.runs import find_run
@@ -48,9 +49,13 @@ def check(
     *,
     progress: Callable[[RunStatus], None] | None = None,
     measure: Measure | None = None,
+    cluster: Cluster | None = None,
     batch_seconds: float = 0.25,
 ) -> Iterator[Report]:
-    """Check every tensor in `folder`. The report's history lasts until the block ends. Raises ConfigError."""
+    """Check every tensor in `folder`. The report's history lasts until the block ends. Raises ConfigError.
+
+    A `cluster` is given whole ranks where that works, and the report then has no history.
+    """
     path = require_folder(folder)
     with contextlib.closing(Database()) as database:
 
@@ -58,6 +63,8 @@ def check(
             own = [run for run in config.runs if run.path == root]
             globbed = [replace(run, path=root, name="") for run in config.runs if PurePath(root).match(run.path)]
             run = named([*own, *globbed, Run(path=root)][0])
+            if cluster and not within and (gathered := shares.gather(run, config, database, cluster)):
+                return gathered
             engine = Engine(
                 run, config, database, finished=True, within=within, measure=measure, batch_seconds=batch_seconds
             )

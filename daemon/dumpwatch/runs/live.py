@@ -77,7 +77,7 @@ class LiveRun:
     def poll(self) -> bool:
         """Check a batch and publish a new `status`. True if more can be done at once. Raises StateLostError."""
         more = self._engine.poll()
-        self.status = self._engine.status if self.behind else self._with_hint(self._engine.status)
+        self.status = self._engine.status if self._engine.lagging else self._with_hint(self._engine.status)
         return more
 
     @property

@@ -68,6 +68,15 @@ def rank_of(parts: Parts) -> int | None:
     return next((int(fields["rank"]) for _, _, fields in _match(parts, known.SOURCES) if "rank" in fields), None)
 
 
+def some_ranks(root: str, parts: Parts = ()) -> set[int]:
+    """The ranks that a run's folders name. Where the step comes first, a few steps at each end stand for all."""
+    below = sorted(branches(parts, set(files.listing(os.path.join(root, *parts)))), key=lambda each: natural(each[-1]))
+    ranks = {each: rank_of(each) for each in below}
+    further = [each for each in below if ranks[each] is None and leads_on(each)]
+    looked_at = {*further[:GLANCED_FOLDERS], *further[-GLANCED_FOLDERS:]}
+    return {rank for rank in ranks.values() if rank is not None}.union(*(some_ranks(root, each) for each in looked_at))
+
+
 def successor(parts: Parts, iteration: int) -> Parts:
     """Given the folder of an iteration, where the next one will be written."""
     return next((layout.successor(parts, iteration) for layout, _, _ in _ending_at(parts)), parts)

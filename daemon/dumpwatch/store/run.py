@@ -45,7 +45,7 @@ class RunStore:
         self._stored_tensors, self._stored_declarations = len(self.catalog.tensors), len(self.catalog.declared)
         self.progress = self._load(Progress, "SELECT progress FROM runs WHERE id = ?")[0]
         self.curves = Curves(self._query, self._queue)
-        self._first_hits = dict(self._load_pairs(list[Dated], "SELECT watchpoint, hits FROM first_hits WHERE run = ?"))
+        self.earliest = dict(self._load_pairs(list[Dated], "SELECT watchpoint, hits FROM first_hits WHERE run = ?"))
         saved = self._query("SELECT path, execution, iterations FROM saved WHERE run = ?")
         self.saved: dict[str, tuple[int, int]] = {path: (execution, count) for path, execution, count in saved}
         """By the path of each of the job's checkpoints: its execution, and the iterations that lie behind it."""
@@ -169,11 +169,11 @@ class RunStore:
 
     def first_hits(self, watchpoint: str) -> list[Hit]:
         """The earliest in the run, whichever were found first."""
-        return [replace(each.hit, run=self.name) for each in self._first_hits.get(watchpoint, ())]
+        return [replace(each.hit, run=self.name) for each in self.earliest.get(watchpoint, ())]
 
     def after_first_hits(self, listed: Iterable[Hit]) -> list[Hit]:
         """Every watchpoint's earliest hits, and then the rest of these."""
-        return first_hits.in_front([hit for name in list(self._first_hits) for hit in self.first_hits(name)], listed)
+        return first_hits.in_front([hit for name in list(self.earliest) for hit in self.first_hits(name)], listed)
 
     # Writing
 
@@ -242,14 +242,14 @@ class RunStore:
 
     def offer_hits(self, watchpoint: str, execution: int, since: int, build: Callable[[slice], list[Hit]]) -> None:
         """Hits from the iteration `since` on, in their order. They are built only if they may be the earliest."""
-        known = self._first_hits.get(watchpoint, [])
+        known = self.earliest.get(watchpoint, [])
         if first_hits.has_room(known, execution, since):
-            self._first_hits[watchpoint] = merged = first_hits.merged(known, execution, build(slice(first_hits.KEPT)))
+            self.earliest[watchpoint] = merged = first_hits.merged(known, execution, build(slice(first_hits.KEPT)))
             if merged != known:
                 self._queue("INSERT OR REPLACE INTO first_hits VALUES (?, ?, ?)", watchpoint, msgpack.encode(merged))
 
     def drop_hits(self, watchpoint: str) -> None:
-        self._first_hits.pop(watchpoint, None)
+        self.earliest.pop(watchpoint, None)
         self._queue("DELETE FROM hits WHERE run = ? AND watchpoint = ?", watchpoint)
         self._queue("DELETE FROM first_hits WHERE run = ? AND watchpoint = ?", watchpoint)
 

@@ -9,7 +9,7 @@ import errno
 import logging
 import os
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery.backlog import Backlog
@@ -41,7 +41,7 @@ class Scanner:
     """Lists a run's folders, and puts the records that their cursors do not know into the backlog."""
 
     def __init__(
-        self, root: str, store: RunStore, clock: Clock, ranks: frozenset[int] | None, within: Parts, finished: bool
+        self, root: str, store: RunStore, clock: Clock, ranks: Container[int] | None, within: Parts, finished: bool
     ) -> None:
         self.root = root
         self.settle_seconds = 5.0

@@ -1,7 +1,7 @@
 """Faults that stay finite, judged against the run's own history. A detector is a module and a row of `kinds.KINDS`."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -132,11 +132,18 @@ class Detectors:
     def trends(self, rank: int) -> Trends:
         return self._trends.get(rank, Trends())
 
-    def checkpoint(self, rank: int) -> Checkpoint | None:
+    def likeness(self, rank: int) -> Hashable:
+        return tuple(each.likeness(rank) for each in self._detectors.values() if rank in each.states)
+
+    @property
+    def is_conclusive(self) -> bool:
+        return all(each.is_conclusive for each in self._detectors.values())
+
+    def checkpoint(self, rank: int, briefly: bool) -> Checkpoint | None:
         if rank not in self._trends:
             return None
-        states = {kind: Raw(memory.encode(detector.checkpoint(rank))) for kind, detector in self._detectors.items()}
-        return Checkpoint(self._trends[rank], states)
+        states = {kind: (each.summary if briefly else each.checkpoint)(rank) for kind, each in self._detectors.items()}
+        return Checkpoint(self._trends[rank], {kind: Raw(memory.encode(state)) for kind, state in states.items()})
 
     def restore(self, rank: int, checkpoint: Checkpoint | None) -> None:
         """Go back to a checkpoint, or to the beginning. Raises msgspec.DecodeError."""

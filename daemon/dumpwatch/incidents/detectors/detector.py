@@ -1,12 +1,13 @@
 """What every detector has in common: limits, and a state for each rank."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
 
-from dumpwatch.findings import Episodes, Finding
+from dumpwatch.findings import MAX_EPISODES, Episodes, Finding
 from dumpwatch.incidents.detectors import memory
 from dumpwatch.incidents.detectors.frame import Frame, Mask
 from dumpwatch.settings import Section
@@ -86,6 +87,19 @@ class Detector(ABC, Generic[L, S]):
 
     def checkpoint(self, rank: int) -> S:
         return self.states[rank]
+
+    def summary(self, rank: int) -> S:
+        """As much of the state as `findings` needs, where ranks were judged on different machines."""
+        return self.state_type(episodes=self.states[rank].episodes)
+
+    def likeness(self, rank: int) -> Hashable:
+        """For a detector that must see ranks side by side: ranks that agree in this cannot differ in its eyes."""
+        return None
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the summaries tell all that it has found."""
+        return all(len(state.episodes) < MAX_EPISODES for state in self.states.values())
 
     def restore(self, rank: int, packed: Raw | None) -> None:
         """A state that another version wrote in another shape still yields its findings."""

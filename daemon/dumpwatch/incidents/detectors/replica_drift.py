@@ -4,11 +4,13 @@ Ranks lag one another, so each leaves fingerprints of its weights behind, and wh
 makes the comparison. Episodes therefore belong to the run, and going back on one rank does not undo them.
 """
 
+import zlib
 from collections import Counter
+from collections.abc import Hashable
 from itertools import islice
 
 import numpy as np
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct, field, msgpack
 from msgspec.structs import replace
 
 from dumpwatch.findings import Episodes, Finding
@@ -64,6 +66,8 @@ class ReplicaDriftState(State, kw_only=True):
     """The weights that were seen to hold one value throughout, as a norm layer's do at the start."""
     is_stage: bool = False
     """Whether the rank is a stage of a pipeline, where a name stands for another layer on each rank."""
+    digest: int = 0
+    """A checksum of all the marks that it has left."""
     stride: int = 1
     restarted: bool = True
     watches: dict[Moment, Watch] = field(default_factory=dict)
@@ -96,6 +100,16 @@ class ReplicaDrift(Detector[ReplicaDriftLimits, ReplicaDriftState]):
 
     def checkpoint(self, rank: int) -> ReplicaDriftState:
         return replace(self.states[rank], episodes=self._drifts.episodes, watches=self._watches)
+
+    def likeness(self, rank: int) -> Hashable:
+        state, tensors = self.states[rank], self.catalog.tensors
+        names = zlib.crc32(msgpack.encode([tensors[number] for number in state.ids.tolist()]))
+        return state.digest, names, state.is_stage
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Which rank is to blame for a drift depends on all the others."""
+        return not self._drifts.episodes
 
     def restore(self, rank: int, packed: Raw | None) -> None:
         super().restore(rank, packed)
@@ -288,6 +302,7 @@ def _leave(state: ReplicaDriftState, moment: Moment, prints: bytes) -> None:
     trail.pop(moment, None)
     trail[moment] = Mark(state.steps, prints)
     state.steps += 1
+    state.digest = zlib.crc32(prints, zlib.crc32(b"%d" % moment[1], state.digest))
     capacity = min(max(TRAIL_BYTES // len(prints), MIN_TRAIL), MAX_TRAIL)
     while len(trail) > capacity:
         # Every rank thins its trail by the same rule, so that what is left of two trails still overlaps.
