@@ -67,7 +67,8 @@ class FolderReader:
     def _claim(self, names: list[str]) -> None:
         for source in (*self._streams, *self._readers):
             own = self._of(source).claim(names)
-            if own or source in self._claimed or self._of(source).growing:  # a stream's files may lie further down
+            lies_below = source in self._streams and not set(self._streams[source].growing).isdisjoint(names)
+            if own or source in self._claimed or lies_below:
                 self._claimed[source] = own
             if own:
                 taken = set(own) if len(own) < len(names) else None
