@@ -45,8 +45,8 @@ class Reader(Protocol):
     def read(self, names: list[str], final: bool) -> Records:
         """The records that this reader has not yet returned. It never raises on account of a file's content.
 
-        `names` are those that it claimed. `final` says that the folder has settled, so nothing should be held
-        back to wait for another file; more may arrive all the same.
+        `names` are those that it claimed; in a large folder, less the tensor files that it has returned. `final` says
+        that the folder has settled, so nothing should be held back to wait for another file; more may arrive anyway.
         """
 
 

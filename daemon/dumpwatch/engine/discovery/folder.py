@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery import cursors
+from dumpwatch.engine.discovery.listing import Listing
 from dumpwatch.engine.discovery.segments import Segment, cut, cut_stretch, position
 from dumpwatch.engine.discovery.skimming import HitsIn, Skimmer
 from dumpwatch.errors import printable
@@ -87,6 +88,7 @@ class Folder:
         self._catalog = catalog
         self._progress = progress
         self._reader: FolderReader | None = None
+        self._listing = Listing(self.path)
         self._names: set[str] = set()
         self.reported: set[bytes] = set()
         """The files that the reader itself finds fault with, and the `strays`."""
@@ -136,7 +138,17 @@ class Folder:
     def start_over(self) -> None:
         """Make the next `read` return all that is not done. The caller discards what is queued."""
         self._reader, self._names, self.queued, self.waiting, self.stale = None, set(), 0, [], False
-        self.streams = {}
+        self.streams, self._listing = {}, Listing(self.path)
+
+    def list_names(self, now: float, final: bool) -> list[str]:
+        """What to give to `read`. It may leave out files whose records that has returned. Raises OSError."""
+        names = self._listing.names(now, surely=final)
+        if self._reader and (self._listing.has_lost or any(name[0] != "." for name in self._names.difference(names))):
+            self.stale = True
+        if self._reader and self.stale and not self.queued:
+            self.start_over()
+            return self._listing.names(now, surely=True)
+        return names
 
     def name_of(self, file: str) -> bytes:
         return os.fsencode(file.removeprefix(self.path).lstrip("/"))
@@ -160,8 +172,6 @@ class Folder:
         """The records of this listing that are new, but for those of streams."""
         place, cursor = self.place, self.cursor
         assert place
-        if any(name[0] != "." for name in self._names.difference(names)):
-            self.stale = True
         if self.stale and not self.queued:
             self.start_over()
         anew = self._reader is None
@@ -169,6 +179,10 @@ class Folder:
         records = self._reader.read_files(names, final)
         self._strays.look_among(self._reader.left, afresh=final or anew)
         self._names = set(names)
+        if place.iteration is None and self._listing.is_worth_omitting(len(names)):
+            done = self._names.intersection(records.files_within(self.path))
+            self._listing.omit(done)
+            self._names -= done
         self.streams = dict.fromkeys(self._reader.streams, 1)
         self._note_state("", records.problems, now)
         self._resumed = bool(cursor.identities or cursor.summary) if anew else self._resumed

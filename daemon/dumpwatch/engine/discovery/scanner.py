@@ -321,7 +321,7 @@ class Scanner:
     def _read(self, folder: Folder, final: bool, may_wait: bool) -> list[Segment]:
         self.touch(folder)
         try:
-            names = os.listdir(folder.path)
+            names = folder.list_names(self._now, final)
         except OSError as error:
             self._fail(folder, error)
             return []

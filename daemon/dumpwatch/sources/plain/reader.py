@@ -56,28 +56,31 @@ class PlainReader:
         self._catalog = catalog
         self._returned: dict[str, _Version] = {}
         self._oldest: list[str] = []
+        self._unfinished_names: list[str] = []
         self._position = 0
 
     def claim(self, names: list[str]) -> list[str]:
         return list(filter(recognises, names))
 
     def read(self, names: list[str], final: bool) -> Records:
-        returned = self._returned
+        returned, names = self._returned, list(dict.fromkeys([*names, *self._unfinished_names]))
         if not final and not any(self._version(name) != returned[name] for name in self._oldest):
             names = [name for name in names if name not in returned]
         else:
-            self._returned = returned = {name: returned[name] for name in names if name in returned}
-            self._oldest = list(returned)
+            names, self._oldest = list(dict.fromkeys([*returned, *names])), list(returned)
         problems, new = {}, {}
         for name in names:
             version = self._version(name)
-            if version and version != returned.get(name):
+            if not version:
+                returned.pop(name, None)
+            elif version != returned.get(name):
                 if fault := None if final else self._unfinished(name, version):
                     problems[name] = fault
                     returned.pop(name, None)
                 else:
                     returned[name] = new[name] = version
-        watched = returned.keys() & {*self._oldest, *new}
+        watched = [name for name in {*self._oldest, *new} if name in returned]
+        self._unfinished_names = list(problems)
         self._oldest = heapq.nsmallest(self._watched, watched, key=lambda name: (returned[name].modified, name))
         self.growing = (*self._oldest, *sorted(problems))
         return self._records(new, problems)

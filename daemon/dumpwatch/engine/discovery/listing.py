@@ -1,0 +1,70 @@
+"""Lists a folder, at a cost that does not grow with the tensor files that have piled up in it."""
+
+import contextlib
+import os
+import weakref
+
+from inotify_simple import INotify, flags
+
+from dumpwatch.files import folder_stamp
+
+LARGE = 2000
+NAMES_PER_SECOND = 10_000
+"""While file events stand in for it, a listing is repeated at this mean rate, since they miss other hosts' files."""
+_ADDED = flags.CREATE | flags.MOVED_TO
+
+
+class Listing:
+    """Once a folder is large, the files that have been read are left out, and file events name the new ones."""
+
+    def __init__(self, path: str) -> None:
+        self.has_lost = False
+        """Whether a file that is left out has vanished."""
+        self._path = path
+        self._omitted: set[str] = set()
+        self._rest: list[str] = []
+        self._inotify: INotify | None = None
+        self._stamp: tuple[int, ...] = ()
+        self._list_at = 0.0
+
+    def omit(self, names: set[str]) -> None:
+        self._omitted |= names
+        self._rest = [name for name in self._rest if name not in names]
+
+    def is_worth_omitting(self, count: int) -> bool:
+        return bool(self._omitted) or count >= LARGE
+
+    def names(self, now: float, surely: bool) -> list[str]:
+        """`surely` trusts no events. Raises OSError."""
+        if not self._omitted:
+            self._rest = os.listdir(self._path)
+            return self._rest
+        added = self._added()
+        if added is None or surely or now >= self._list_at:
+            names = os.listdir(self._path)
+            self._rest = [name for name in names if name not in self._omitted]
+            self.has_lost |= len(names) - len(self._rest) < len(self._omitted)
+            self._list_at = now + len(names) / NAMES_PER_SECOND
+        else:
+            self._rest = list(dict.fromkeys([*self._rest, *(name for name in added if name not in self._omitted)]))
+        return self._rest
+
+    def _added(self) -> list[str] | None:
+        """The names that have come since the last call, or None if the events do not account for all that changed."""
+        before, self._stamp = self._stamp, folder_stamp(os.fsencode(self._path), ())
+        if self._inotify is None or before[:1] != self._stamp[:1]:
+            self._watch()
+            return None
+        events = self._inotify.read(timeout=0)
+        if not events:
+            return [] if before == self._stamp else None
+        return [event.name for event in events] if all(event.mask & _ADDED for event in events) else None
+
+    def _watch(self) -> None:
+        """With no instance or watch to be had, every look is a listing."""
+        self._inotify = None
+        with contextlib.suppress(OSError):
+            inotify = INotify(nonblocking=True, closefd=False)
+            weakref.finalize(inotify, os.close, inotify.fileno())
+            inotify.add_watch(self._path, _ADDED | flags.DELETE | flags.MOVED_FROM)
+            self._inotify = inotify
