@@ -61,6 +61,8 @@ class Fact(StrEnum):
     """Its node is the path of a file that the job loaded before it began to train."""
     NOT_REPLAYED = "not_replayed"
     """Its label says why a step that went wrong has no trace."""
+    RERUN = "rerun"
+    """Its label says how else a rerun of such a step can show the operator."""
 
 
 class Weight(Struct, frozen=True):

@@ -55,3 +55,7 @@ def checkpoint(path: str, loaded: bool) -> Series:
 def untraced(reason: str) -> Series:
     """Why a step that went wrong has no trace. `reason` completes "The step was not replayed, because"."""
     return Series(Key("Note", "not_replayed", label=reason), fact="not_replayed")
+
+
+def rerun(advice: str) -> Series:
+    return Series(Key("Note", "rerun", label=advice), fact="rerun")

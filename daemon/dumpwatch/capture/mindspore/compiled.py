@@ -14,10 +14,12 @@ from ..format import NOT_MEASURED
 from ..framework import Tensor
 from ..inquiry import Findings
 from ..passes import Pass, all_finite
+from ..session import SESSION
 from ..trace import Trace
 from . import measure
 from .calls import Call
 from .cells import Optimizer
+from .dumping import Runs
 from .loop import MAX_PASSES, Loop
 from .measure import TENSORS
 from .replay import SMALL
@@ -56,13 +58,13 @@ def loss_in(result: Any) -> list[Tensor]:
     return [each for each in floats if each.size == 1][:1] or [each for each in floats if each is result]
 
 
-def follow(loop: Loop, call: Call, graph: Graph) -> Callable[[Any], None]:
+def follow(loop: Loop, call: Call, graph: Graph, runs: Runs) -> Callable[[Any], None]:
     """Just before a graph runs that has weights. Gives what is to be done with its result."""
     call.has_compiled = True
     if not graph.optimizers:
         return functools.partial(_look_for_gradients, loop, call, graph)
     if not any(each.groups for each in loop.passes):
-        return CompiledStep(loop, call, graph).end
+        return CompiledStep(loop, call, graph, runs).end
     # Only the update is compiled, and Python has seen its gradients being made.
     begun = [(e, loop.before_update(e, next(filter(e.fits, call.args), None))) for e in graph.optimizers]
 
@@ -88,6 +90,9 @@ def _look_for_gradients(loop: Loop, call: Call, graph: Graph, result: Any) -> No
             others = [] if gradients is result else [each for each in result if each is not gradients]
             loop.add_pass(call, loss_in(others), optimizer.weights, gradients)
             return
+    # A call of the model itself was counted as it began.
+    is_model = getattr(call.function, "__name__", "") == "construct" or loop.is_model(call.function)
+    loop.evaluations += not is_model and loop.models_in_eval() > 0
 
 
 class _Outcome(NamedTuple):
@@ -102,7 +107,8 @@ class _Outcome(NamedTuple):
 class CompiledStep:
     """Made when the graph is ready, just before it runs."""
 
-    def __init__(self, loop: Loop, call: Call, graph: Graph) -> None:
+    def __init__(self, loop: Loop, call: Call, graph: Graph, runs: Runs) -> None:
+        self._runs, runs.training = runs, runs.training + 1
         self._loop, self._call, self._graph, self._inquiry = loop, call, graph, loop.ledger.inquiry
         loop.weights.update()
         if any(id(each) in loop.rounds.stepped for each in graph.optimizers):
@@ -127,6 +133,7 @@ class CompiledStep:
         if outcome.steps > 1:
             call.excuse = SEVERAL
             loop.iterations.number += outcome.steps - 1
+            self._runs.sunk += outcome.steps - 1
         elif any(outcome.applied) and not call.kept:
             call.excuse = TOO_LARGE
         if outcome.scale is not None:
@@ -139,6 +146,8 @@ class CompiledStep:
         if not (loop.findings and loop.findings.is_fault):
             spoilt = not all(all_finite(update.norms) for _, update in self._updates)
             loop.findings, loop.replayed = self._examine(each, spoilt or persists)
+            if loop.findings.excuse:
+                loop.iterations.step.facts[facts.rerun(self._runs.advice(SESSION.folder, loop.ranks))] = 1
         is_dropped = loop.findings.is_fault and len(loop.passes) >= loop.usual_passes
         each.target, call.kept = None, []
         if any(outcome.applied) or is_skipped or is_dropped or len(loop.passes) >= MAX_PASSES:

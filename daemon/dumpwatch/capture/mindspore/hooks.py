@@ -31,6 +31,7 @@ from .backward import Backward
 from .calls import RANDOM, Call, Derivative
 from .cells import OPTIMIZERS
 from .compiled import Graph, follow
+from .dumping import Runs
 from .gate import GATE, intercept
 from .loop import Loop
 from .measure import TENSORS
@@ -50,6 +51,7 @@ class Hooks:
         self._inherited: list[Loop] = []
         self._saving: dict[str, int] = {}
         """The checkpoints that are still being written, with the iterations that lie behind each."""
+        self._runs = Runs()
         self._compiling: _Compiled | None = None
         self._begin_loop()
 
@@ -147,14 +149,14 @@ class Hooks:
             if type(cell).__name__ == "_ClipByGlobalNorm" and args:
                 self.loop.before_clipping(args[0])
             elif not cell.training:
-                self.loop.evaluations += any(each.root() is cell for each in self.loop.weights.models)
+                self.loop.evaluations += self.loop.is_model(cell)
             return original(cell, *args, **kwargs)
         GATE.own(forward.enter, cell)
         result = None
         try:
             result = original(cell, *args, **kwargs)
-        except Irreversible:
-            if cell.requires_grad or cell._dynamic_shape_inputs or cell.mixed_precision_type:
+        except BaseException:
+            if forward.replay and api._pynative_executor.grad_flag():
                 cell._call_post_process(
                     mindspore.Tensor(0.0), *args, **kwargs
                 )  # MindSpore does so only when a cell returns
@@ -189,8 +191,9 @@ class Hooks:
             return run()
         try:
             return self._forward(function, args, kwargs, run)
-        except Irreversible:
-            api._pynative_executor.end_graph(function, mindspore.Tensor(0.0), *args, **kwargs)
+        except BaseException:
+            if self.loop.forward.replay and api._pynative_executor.grad_flag():
+                api._pynative_executor.end_graph(function, mindspore.Tensor(0.0), *args, **kwargs)
             raise
 
     def _forward(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
@@ -336,6 +339,7 @@ class Hooks:
 
     def _before_graph(self, compiled: _Compiled, executor: Any, phase: str) -> Callable[[Any], None] | None:
         """Gives what is to be done with the result."""
+        self._runs.graphs += 1
         if not self._has_optimizer:
             return None
         if (graph := self._graphs.get(phase)) is None:
@@ -348,7 +352,7 @@ class Hooks:
         if not graph.optimizers and not any(each.requires_grad for each in graph.changing):
             return None
         self._note_saved()
-        return follow(self.loop, Call(compiled.function, compiled.args, compiled.kwargs), graph)
+        return follow(self.loop, Call(compiled.function, compiled.args, compiled.kwargs), graph, self._runs)
 
     # Data and checkpoints
 

@@ -11,6 +11,7 @@ from mindspore import communication
 from ... import probe
 from .. import facts
 from ..checkpoints import Checkpoints
+from ..format import NO_GRADIENT
 from ..framework import Module, Tensor
 from ..identity import ByIdentity
 from ..inquiry import Findings
@@ -62,8 +63,10 @@ class Loop:
         self._unclipped: Sequence[Any] = ()
         self.usual_passes = 1
         """How many led to the last update."""
+        self._unreached: set[str] = set()
+        """The weights to which the last trace showed no way from the loss."""
         self._by_hand: list[Update] = []
-        self._ranks = 1
+        self.ranks = 1
 
     @property
     def updates_made(self) -> int:
@@ -122,19 +125,19 @@ class Loop:
         if not self.iterations.has_begun:
             self.take_number()
             joined = communication.GlobalComm.INITED
-            rank, self._ranks = (
+            rank, self.ranks = (
                 (communication.get_rank(), communication.get_group_size())
                 if joined
                 else (probe.own_rank(), probe.rank_count())
             )
-            self.iterations.begin_launch(rank, self._ranks)
+            self.iterations.begin_launch(rank, self.ranks)
 
     # Passes
 
     def before_forward(self, call: Call, has_optimizer: bool) -> None:
         forward, inquiry = self.forward, self.ledger.inquiry
         self.end_if_abandoned()
-        if has_optimizer and not self.weights.optimizers:
+        if has_optimizer and not self.weights.optimizers and not self.iterations.has_begun:
             self.find(anyway=True)
         self.take_number()
         forward.outputs.take()
@@ -161,6 +164,8 @@ class Loop:
         if live := forward.live:
             self._live = self._live.extended(live.trace) if self._live else live.trace
             each.is_traced = True
+            reached = live.trace.gradients.keys()
+            self._unreached = (self._unreached | {name for group in each.groups for name in group.names}) - reached
         inquiry.needs_graph &= not call.has_compiled  # a sound step is not run twice for its graph alone
         forward.call, forward.live, call.result = None, None, None
         self.passes.append(each)
@@ -189,7 +194,7 @@ class Loop:
             scale = None if isinstance(scale, float) and not 1 < scale < math.inf else scale
             losses = losses if scale is None else [each * scale for each in losses]
         each = Pass(call, losses, groups, self.weights.statistics, self.forward.outputs.take(), scale)
-        each.has_compiled, each.samples, each.is_reduced = call.has_compiled, call.samples, self._ranks > 1
+        each.has_compiled, each.samples, each.is_reduced = call.has_compiled, call.samples, self.ranks > 1
         return each
 
     @staticmethod
@@ -199,9 +204,15 @@ class Loop:
         measure.GRADIENTS.clear()
         measure.GRADIENTS.update((id(weight), each) for weight, each in zip(weights, dense) if measure.is_tensor(each))
 
+    def is_model(self, cell: Module) -> bool:
+        return any(each.root() is cell for each in self.weights.models)
+
+    def models_in_eval(self) -> int:
+        return sum(not root.training for model in self.weights.models if (root := model.root()) is not None)
+
     def note_modes(self) -> None:
-        roots = [root for model in self.weights.models if (root := model.root()) is not None]
-        self.ledger.note_modes(any(each.training for each in roots) if roots else None)
+        count = len(self.weights.models)
+        self.ledger.note_modes(self.models_in_eval() < count if count else None)
 
     def _release_sound_passes(self) -> None:
         """With them go their batches and dropout masks, unless a trace of them may still be wanted."""
@@ -216,10 +227,19 @@ class Loop:
         return self.findings
 
     def record(self, groups: list[Group]) -> None:
+        self._mark_unreached()
         self.ledger.record(self.passes, self.findings, (), groups)
         self.passes, self.findings, self._live, self._gradients, self._unclipped = [], None, None, (), ()
         self.replayed = None
         measure.GRADIENTS.clear()
+
+    def _mark_unreached(self) -> None:
+        """MindSpore gives zeros where PyTorch gives no gradient. Only a trace tells them from a gradient of zero."""
+        for last in self.passes[-1:] if self._unreached else ():
+            for group in last.groups:
+                norms = last.gradient_norms(group)
+                for at in (at for at, name in enumerate(group.names) if name in self._unreached and norms[at] == 0):
+                    norms[at] = NO_GRADIENT
 
     # The update
 
@@ -253,7 +273,7 @@ class Loop:
 
     def _compare(self, optimizer: Optimizer, group: Group, gradients: Sequence[Any]) -> None:
         """The job's own code has added up, averaged, scaled or clipped the gradients since they were measured."""
-        last, is_sum = self.passes[-1], len(self.passes) > 1 or self._ranks > 1
+        last, is_sum = self.passes[-1], len(self.passes) > 1 or self.ranks > 1
         if group not in last.groups:
             return
         own = dict(measure.GRADIENTS)
@@ -268,7 +288,7 @@ class Loop:
                 before[at] = norm * (last.scale or 1) / optimizer.loss_scale if not norm < 0 else norm
         else:
             measure.GRADIENTS.update(own)
-        if was_sound and not all_finite(after) and self._ranks == 1:
+        if was_sound and not all_finite(after) and self.ranks == 1:
             self.findings = Findings(self._live, True, SPOILT_LATER)
 
     def begin_update(self, optimizer: Optimizer, group: Group) -> Update:

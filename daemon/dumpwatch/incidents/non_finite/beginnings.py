@@ -100,7 +100,7 @@ def the_batch_held_it(case: Case) -> Beginning | None:
     """It was there before any operator ran."""
     if case.root.source != "batch":
         return None
-    before = "" if case.stored else f" before {case.operator}"
+    before = "" if case.stored or case.trace.output[case.root.row] else f" before {case.operator}"
     advice = "Look at this batch and how it is loaded; drop or fill the bad values before they are used."
     return Beginning(f"The batch{case.stored_name(HOLDS_BATCH)} already held {case.what}{before}", advice=advice)
 
@@ -200,6 +200,8 @@ def its_step_was_not_traced(case: Case) -> Beginning | None:
     node, module = trace.tensor(row).node, trace.graph.enclosing(trace.id_list[row])
     if case.marks & IS_LOSS:
         where = "the loss"
+    elif hit := _weights_hit(case):
+        where = f"the weight {node}" if hit == 1 else f"{hit} weights, among them {node}"
     elif trace.graph.is_taken(trace.id_list[row]):
         where = f"the gradient of {node.removesuffix('.grad')}"
     else:
@@ -207,7 +209,16 @@ def its_step_was_not_traced(case: Case) -> Beginning | None:
     notes = trace.present.intersection(trace.graph.facts(Fact.NOT_REPLAYED))
     because = "".join(f", because {trace.calls.catalog.tensors[each].label}" for each in sorted(notes)[:1])
     caveat = f"The step was not replayed{because}; so the operator is not known."
-    return Beginning(f"{capitalised(case.what)} first showed in {where}", advice=case.see_more, caveat=caveat)
+    others = [trace.calls.catalog.tensors[each].label for each in trace.present & set(trace.graph.facts(Fact.RERUN))]
+    advice = " ".join([case.see_more, *others[:1]])
+    return Beginning(f"{capitalised(case.what)} first showed in {where}", advice=advice, caveat=caveat)
+
+
+def _weights_hit(case: Case) -> int:
+    """How many weights are bad, if the step shows the value first in one of them."""
+    trace, weights = case.trace, [weight.value for weight in case.trace.graph.weights()]
+    is_hit = (trace.rows["flags"] & NON_FINITE != 0) & np.isin(trace.ids, weights)
+    return int(is_hit.sum()) if is_hit[case.root.row] else 0
 
 
 def it_was_saved_alone(case: Case) -> Beginning | None:
