@@ -1,4 +1,7 @@
-"""The scrape, the page and the API, while the daemon checks 64 ranks of 5,000 tensors and 10 pipeline stages."""
+"""The scrape, the page and the API, while the daemon checks 64 ranks of 5,000 tensors and 10 pipeline stages.
+
+Then the curves of a log of a million steps.
+"""
 
 import contextlib
 import json
@@ -12,10 +15,13 @@ from pathlib import Path
 from statistics import median
 
 import httpx
+import numpy as np
 
 from benchmarks.harness import COMMAND, Result
+from tests.support.logs import Writer
 
 RANKS, TENSORS, STAGES = 64, 5000, 10
+STEPS = 1_000_000
 FAULTY_RANK, FAULTY_ITERATION, FAULTY_TENSOR = 17, 3, 3100
 HEADER = (
     "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape,Max Value,Min Value,L2Norm Value\n"
@@ -76,13 +82,10 @@ def _checked(client: httpx.Client) -> int:
 
 
 @contextlib.contextmanager
-def busy_daemon(scratch: Path) -> Iterator[httpx.Client]:
-    root, log = scratch / "dump", scratch / "log"
-    first = FAULTY_ITERATION + 2
-    for iteration in range(first):
-        write_iteration(root, iteration)
-    write_counters(root)
-    command = [*COMMAND, "run", root, "--state-dir", scratch / "state", "--web.listen-address", "127.0.0.1:0"]
+def serving(root: Path, tensors: int) -> Iterator[httpx.Client]:
+    """A daemon that has checked so many."""
+    log, state = root.with_suffix(".log"), root.with_suffix(".state")
+    command = [*COMMAND, "run", root, "--state-dir", state, "--web.listen-address", "127.0.0.1:0"]
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(subprocess.Popen(command, stderr=stack.enter_context(open(log, "w"))))
         stack.callback(daemon.kill)
@@ -90,9 +93,20 @@ def busy_daemon(scratch: Path) -> Iterator[httpx.Client]:
             assert daemon.poll() is None, log.read_text()
             time.sleep(0.1)
         client = stack.enter_context(httpx.Client(base_url=ready[1], trust_env=False, timeout=60))
-        while _checked(client) < first * RANKS * TENSORS:
+        while _checked(client) < tensors:
             time.sleep(0.2)
-        writer = multiprocessing.get_context("spawn").Process(target=keep_writing, args=(root, first, ready[1]))
+        yield client
+
+
+@contextlib.contextmanager
+def busy_daemon(scratch: Path) -> Iterator[httpx.Client]:
+    root, first = scratch / "dump", FAULTY_ITERATION + 2
+    for iteration in range(first):
+        write_iteration(root, iteration)
+    write_counters(root)
+    with serving(root, first * RANKS * TENSORS) as client, contextlib.ExitStack() as stack:
+        arguments = (root, first, str(client.base_url))
+        writer = multiprocessing.get_context("spawn").Process(target=keep_writing, args=arguments)
         writer.start()
         stack.callback(writer.join)
         stack.callback(writer.kill)
@@ -126,7 +140,7 @@ def _page(url: str) -> Iterator[Result]:
             page.goto(url)
             assert node(FAULTY_TENSOR) in page.inner_text("#verdict")
             usable.append(page.evaluate("performance.getEntriesByType('navigation')[0].domContentLoadedEventEnd"))
-            for section, part, times in (("map", ".map", mapped), ("history", "#plot svg", plotted)):
+            for section, part, times in (("map", "#map .map", mapped), ("history", "#history-plot svg", plotted)):
                 start = time.perf_counter()
                 page.click(f".sections a[href='#{section}']")
                 page.wait_for_selector(part)
@@ -135,6 +149,32 @@ def _page(url: str) -> Iterator[Result]:
     yield Result(work, f"{median(usable):.0f} ms", target=target, met=median(usable) <= 1000)
     yield Result("the page: from a click on Map to the map", f"{median(mapped):.0f} ms")
     yield Result("the page: from a click on Tensors to the first plot", f"{median(plotted):.0f} ms")
+
+
+def _curves(scratch: Path) -> Iterator[Result]:
+    work, target = f"the page: the curves of {STEPS:,} steps, from a new tab", "at most 1 s"
+    if not (chromium := shutil.which("chromium")):
+        yield Result(work, "chromium is not on PATH", target=target)
+        return
+    from playwright.sync_api import sync_playwright
+
+    random = np.random.default_rng(0)
+    losses = 2 + 8 / np.sqrt(1 + np.arange(STEPS) / 300) + random.normal(0, 0.05, STEPS)
+    logged = {"train/loss": losses.tolist(), "train/grad_norm": random.lognormal(0, 0.3, STEPS).tolist()}
+    Writer(scratch / "log", ago=3000).curves(range(STEPS), logged)
+    with serving(scratch / "log", 2 * STEPS) as client, sync_playwright() as playwright:
+        context = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS).new_context()
+
+        def load() -> None:
+            with context.new_page() as page:
+                page.goto(str(client.base_url))
+                page.wait_for_selector("#curves-plot .js-line")
+
+        first, later = _times(load, 1)[0], median(_times(load, 5))
+        yield Result(work, f"{later:.0f} ms; {first:.0f} ms with nothing cached", target=target, met=later <= 1000)
+        firsts = iter(range(9))
+        times = _times(lambda: client.get(f"view/curves?first={next(firsts)}").raise_for_status(), 9)
+        yield Result("reading and thinning those curves, as for each zoom", f"{median(times):.0f} ms")
 
 
 def run(scratch: Path) -> Iterator[Result]:
@@ -161,3 +201,4 @@ def run(scratch: Path) -> Iterator[Result]:
             yield Result(f"/api/v1/{path.replace(node(FAULTY_TENSOR), 'NODE')}", f"{median(times):.0f} ms")
         rate = (_checked(client) - checked) / (time.perf_counter() - start)
         yield Result("the load meanwhile", f"{rate:,.0f} tensors/s")
+    yield from _curves(scratch)

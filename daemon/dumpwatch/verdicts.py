@@ -12,7 +12,9 @@ SIGNS = {"nan": "NaN", "+inf": "infinity", "-inf": "-infinity"}
 
 _SEE_PATH = "If the job has begun, correct the path, on the command line or in its [[run]] table."
 _SEE_DISK = "See that the path is right, and that its disk is mounted and can be read."
-_SEE_RANKS = "See in the job's log whether all its ranks started and write here. If it has fewer, lower expected_ranks."
+_SEE_RANKS = (
+    "See in the job's log whether all its ranks started and write here. If it has fewer, lower `expected_ranks`."
+)
 _CUT_FILE = (
     "If it is a copy, copy it again. If the job died or its disk was full, the rest is lost: "
     "move the file out of the run's folder to accept the gap."

@@ -54,6 +54,11 @@ def overview_of(*engines, **changes):
     return Overview(runs=tuple(map(view_of, engines)), **changes)
 
 
+def states_of(grid):
+    """By the name of each line, the names of its cells' states."""
+    return {line.name: [grid.states[ord(cell) - ord("a")][0] for cell in line.cells] for line in grid.lines}
+
+
 class Html(HTMLParser):
     """The tags of a document, with their attributes, and its visible text."""
 

@@ -26,7 +26,9 @@ PARAMETERS = {
     "/api/v1/daemon": [],
     "/view/changing": ["run"],
     "/view/map": ["run", "incident", "rank"],
-    "/view/hits": ["run"],
+    "/view/runs": [],
+    "/view/curves": ["run", "rank", "first", "last"],
+    "/view/weights": ["run", "rank"],
     "/view/series": ["run", "tensor", "rank"],
 }
 
@@ -172,7 +174,7 @@ def test_no_query_is_a_server_error_and_all_json_is_strict(get, path, data):
         json.loads(response.text, parse_constant=pytest.fail)
 
 
-@pytest.mark.parametrize("path", [*PARAMETERS, "/", "/metrics", "/-/ready", "/static/page.js"])
+@pytest.mark.parametrize("path", [*PARAMETERS, "/", "/runs", "/metrics", "/-/ready", "/static/page.js"])
 def test_every_path_only_reads_and_carries_the_policy(get, path):
     assert get(path, "POST").status_code == 405
     for response in (get(path), get(path, "DELETE")):
@@ -192,6 +194,8 @@ def test_state_that_is_lost_or_not_yet_loaded_is_no_empty_answer(tmp_path):
                 "/api/v1/hits",
                 "/api/v1/history?node=MatMul-op0",
                 "/view/map",
+                "/view/curves",
+                "/view/weights",
                 "/view/series?tensor=0&rank=0",
             ):
                 response = get(path)

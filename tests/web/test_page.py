@@ -17,6 +17,7 @@ from dumpwatch.runs import Overview, RunView, finished
 from dumpwatch.web import export, page
 from tests.support.kit import Dump, dumpwatch
 from tests.support.live import Live
+from tests.support.logs import Writer
 from tests.support.web import HOSTILE, HOSTILE_RUN, ONSET, SHOWN, Html, overview_of, serving, train, view_of
 
 STAGES = [("BatchOp", [1], 0), ("<i>MapOp", [2], 0), ("GeneratorOp", [], 16)]
@@ -55,7 +56,8 @@ def test_the_first_screen_names_the_origin_and_names_stay_text(tmp_path, start):
     train(Dump(tmp_path / "run"), range(8))
     with serving(overview_of(start(name=HOSTILE_RUN).engine)) as get:
         whole = Html(get("/").text)
-        parts = [Html(get(f"/view/{name}").text) for name in ("changing", "map?incident=1", "hits")]
+        parts = [Html(get("/view/changing").text)]
+        assert HOSTILE_RUN.replace("\n", "\\n") in Html(get("/runs").text).text
         for tag in whole.all("script") + whole.all("link"):
             assert get("/" + (tag.get("src") or tag["href"])).status_code == 200
         assert b"plotly.js v" in get("/" + whole.all("script")[0]["data-plotly"]).content[:200]
@@ -80,7 +82,7 @@ def test_what_was_not_checked_is_listed_and_is_not_healthy(tmp_path, start):
     with serving(overview_of(start(expected_ranks=8).engine)) as get:
         text = Html(get("/").text).text
     assert "but not everything was checked" in text
-    assert "Ranks 1-7expected, and never wrote" in text
+    assert "ranks 1-7expected, and never wrote" in text
     assert "rank_0/Net/0/0/Cut.Cut-op9." in text
     assert "healthy" not in text.lower()
 
@@ -94,7 +96,7 @@ def test_the_daemons_own_problems_and_snapshots_are_shown():
     text = Html(page.whole(overview, view)).text
     for expected in ("not being saved. disk full", "still runs. unknown key", "failed. read-only", "all is pinned"):
         assert expected in text
-    assert "1970-01-02 00:00:00 UTCsignal2.5 kB/kept/1" in text
+    assert "1970-01-02 00:00:00 UTC signal 2.5 kB /kept/1" in text
     assert "Nothing has been checked yet" in text
 
 
@@ -108,13 +110,30 @@ def test_the_most_urgent_run_is_shown_first():
         def current(response):
             return [link["href"] for link in Html(response.text).all("a") if "aria-current" in link]
 
-        assert current(get("/")) == current(get("/?utm_source=chat")) == ["?run=warning"]
-        assert current(get("/?run=healthy")) == ["?run=healthy"]
+        assert current(get("/")) == current(get("/?utm_source=chat")) == ["./?run=warning"]
+        assert current(get("/?run=healthy")) == ["./?run=healthy"]
         gone = get("/?run=gone")
-        assert (gone.status_code, current(gone)) == (404, ["?run=warning"])
-        assert "no run is named 'gone'" in Html(gone.text).text
+        assert (gone.status_code, current(gone)) == (404, ["./?run=warning"])
+        assert "No run is named 'gone'" in Html(gone.text).text
     with serving(Overview(runs=())) as get:
         assert "No run yet" in get("/").text and "No run yet" in get("/view/changing").text
+
+
+def test_the_overview_lists_a_hundred_runs_by_urgency():
+    urgent = {70: "critical", 9: "warning", 100: "warning", 33: "unchecked"}
+    statuses = [RunStatus(name=f"job{n}", path="/", verdict=urgent.get(n, "healthy")) for n in range(100, 0, -1)]
+    with serving(Overview(runs=tuple(RunView(status=each, root="/") for each in statuses))) as get:
+        for path in ("/runs", "/view/runs"):
+            listed = [int(row["id"].removeprefix("run-job")) for row in Html(get(path).text).all("tr")[1:]]
+            assert listed == [*urgent, *(n for n in range(1, 101) if n not in urgent)]
+        assert "All 100 runs1 critical, 2 warning, 1 unchecked, 96 healthy" in Html(get("/").text).text
+
+
+def test_a_report_of_a_log_holds_the_steps_that_were_stored_in_bulk(tmp_path):
+    Writer(tmp_path).curves(range(900), {"loss": [2.0] * 900, "accuracy": [n / 900 for n in range(900)]})
+    _, data = reported(tmp_path)
+    assert data["series"]["0"]["iteration"] == [*range(900), *range(900)]
+    assert list(data["parts"]) == ["curves?rank=0"]
 
 
 def test_a_fault_that_has_closed_is_past_on_the_page_but_counts_in_a_report():
@@ -144,12 +163,12 @@ def test_a_map_that_is_spared_says_so_and_catches_up(tmp_path, start):
     train(dump, range(3))
     live = start()
     with serving(lambda: overview_of(live.engine)) as get:
-        assert "Iteration 3:" not in get("/view/map?rank=0").text
+        assert "[3,3]" not in get("/view/map?rank=0").text
         train(dump, [3])
         live.settle()
         while "x-stale" in (response := get("/view/map?rank=0")).headers:
-            assert "Iteration 3:" not in response.text
-        assert "Iteration 3:" in response.text
+            assert "[3,3]" not in response.text
+        assert "[3,3]" in response.text
 
 
 def test_the_report_is_one_file_with_the_same_views(tmp_path):
@@ -160,7 +179,7 @@ def test_the_report_is_one_file_with_the_same_views(tmp_path):
     addresses = [value for _, each in whole.tags for name, value in each.items() if name in ("src", "href")]
     assert addresses and all(value.startswith(("#", "data:")) for value in addresses)
     assert len(whole.all("script")) == 3 and not whole.all("img")
-    assert sorted(data["maps"]) == ["incident=1", "rank=0"]
+    assert sorted(data["parts"]) == ["curves?rank=0", "map?incident=1", "map?rank=0", "weights?rank=0"]
     assert len(data["series"]["0"]["tensor"]) == 8 * len(data["tensors"]) == 48
 
 
@@ -196,8 +215,8 @@ def test_the_report_of_an_empty_folder_says_so_and_a_bad_path_is_named(tmp_path)
 def test_real_dumps_show_their_origin_on_the_map(samples, name):
     archive, _, run = name.partition("/")
     _, data = reported(samples(archive) / run)
-    drawn = Html(next(iter(data["maps"].values())))
-    assert [row.get("class") for row in drawn.all("tr")].count("origin") == 1
+    (drawn,) = next(part for name, part in data["parts"].items() if name.startswith("map?incident"))["grids"]
+    assert drawn["origin"] is not None and drawn["onset"] is not None
     assert "weight" in {each["role"] for each in data["tensors"]}
 
 

@@ -238,7 +238,7 @@ class Engine:
         if due:
             self._retire_launches()
             self._doubt = self.launches.doubt(self._incidents, judge.mended())
-            self.store.put_saved(judge.saved())
+            self._note_checkpoints()
         if self._history_room <= 0:
             self._history_room = thinning.thin(self.ranks.values(), self._incidents, self.config.history)
 
@@ -266,6 +266,11 @@ class Engine:
             number = next(iter(self._holding))
             self.ranks[number].contents.release()
             del self._holding[number]
+
+    def _note_checkpoints(self) -> None:
+        self.store.put_saved(self._judge.saved())
+        for source in known.SOURCES if self.has_logs else ():
+            self.store.put_saved({path: (0, count) for path, count in source.checkpoints(self.run.path).items()})
 
     def _retire_launches(self) -> None:
         """All ranks let go of a launch together, or its incidents would lose the share of those that did so first."""

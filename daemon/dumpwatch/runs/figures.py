@@ -36,6 +36,10 @@ def spelt(name: str) -> str | None:
     return next((each for each in (_SYNONYMS.get(word, word), word.removesuffix("s")) if each in known), None)
 
 
+def spellings(name: str) -> tuple[str, ...]:
+    return (name, *(word for word, meant in _SYNONYMS.items() if meant == name))
+
+
 def tensors_for(graph: Graph, name: str) -> list[int]:
     """The tensors that play a role, or that a figure is made of."""
     landmarks = graph.landmarks()

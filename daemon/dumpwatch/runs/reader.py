@@ -7,11 +7,11 @@ from dumpwatch.graph import Graph, Graphs
 from dumpwatch.model import Incident
 from dumpwatch.roles import IS_LOGGED
 from dumpwatch.store import RunStore
-from dumpwatch.store.curves import extremes
+from dumpwatch.store.curves import extremes, extremes_of
 from dumpwatch.store.run import WHEN
 from dumpwatch.store.schema import Cursor, StepHeader
 
-__all__ = ["WHEN", "Cursor", "RunReader", "StepHeader", "extremes", "step_of"]
+__all__ = ["WHEN", "Cursor", "RunReader", "StepHeader", "extremes", "extremes_of", "step_of"]
 
 
 class RunReader:
@@ -38,6 +38,10 @@ class RunReader:
 
     def ranks(self) -> list[int]:
         return sorted(rank for rank, _ in self._store.ranks())
+
+    def version(self) -> int:
+        """It changes whenever anything more has been stored."""
+        return self._store.commits
 
     def saved(self) -> dict[str, tuple[int, int]]:
         return self._store.saved

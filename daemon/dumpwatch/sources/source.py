@@ -149,6 +149,10 @@ class Source(Protocol):
         """What the producer's own files show that the run lacks, and what to do. `empty` says that it has no record."""
         return None
 
+    def checkpoints(self, root: str) -> dict[str, int]:
+        """Those that the job keeps beside its logs and that no row tells of: by path, the iterations behind each."""
+        return {}
+
     def creation_order(self, file: str) -> int:
         """Orders tensor files whose sequences are equal."""
         return 0

@@ -1,6 +1,6 @@
 """Every step's loss, gradient norm, rate and loss scale. They outlive the history, which is thinned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,15 +93,20 @@ class Curves:
 
 def extremes(points: Points, window: int) -> Any:
     """The places of each curve's lowest and highest point, and of its first that is not finite, in every `window`."""
-    starts = np.arange(0, len(points), window)
-    padding = (0, -len(points) % window)
-    places = [starts]
-    for bit, name in enumerate(CURVES):
-        values = np.pad(points[name], padding, constant_values=np.nan).reshape(-1, window)
+    spoilt = {name: (points["nan"] >> bit & 1 > 0) | np.isinf(points[name]) for bit, name in enumerate(CURVES)}
+    return extremes_of([(points[name], spoilt[name]) for name in CURVES], window)
+
+
+def extremes_of(curves: Sequence[tuple[Any, Any]], window: int) -> Any:
+    """The same for any curves, each as its values and where it is not finite. The first and last point stay too."""
+    length = len(curves[0][0])
+    starts, padding = np.arange(0, length, window), (0, -length % window)
+    places = [starts, np.arange(length)[-1:]]
+    for curve, spoilt in curves:
+        values = np.pad(curve, padding, constant_values=np.nan).reshape(-1, window)
         absent = ~np.isfinite(values)  # an infinity must not hide the spike before it
-        spoilt = np.pad(points["nan"] >> bit & 1, padding).reshape(-1, window) | np.isinf(values)
         found = (np.where(absent, np.inf, values).argmin(1), np.where(absent, -np.inf, values).argmax(1))
-        places += [starts + each for each in (*found, spoilt.argmax(1))]
+        places += [starts + each for each in (*found, np.pad(spoilt, padding).reshape(-1, window).argmax(1))]
     return np.unique(np.concatenate(places))
 
 

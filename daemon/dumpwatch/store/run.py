@@ -34,6 +34,7 @@ class RunStore:
         self._database = database
         self._generation = database.generation
         self._queued: list[Statement] = []
+        self.commits = 0
         self.name = name
         key = (name, os.fsencode(path))
         find = "SELECT id FROM runs WHERE name = ? AND path = ?"
@@ -302,4 +303,4 @@ class RunStore:
         self.touch()
         with self._database.session(self._generation):
             self._database.write(self._queued)
-        self._queued = []
+        self._queued, self.commits = [], self.commits + 1

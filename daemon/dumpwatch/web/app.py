@@ -73,6 +73,7 @@ def create_app(overview: Callable[[], Overview], collector: Collector) -> Starle
 
     routes = [
         Route("/", home),
+        Route("/runs", lambda _: views().runs(overview())),
         Route("/-/healthy", healthy),
         Route("/-/ready", ready),
         Route("/metrics", metrics),
@@ -85,7 +86,9 @@ def create_app(overview: Callable[[], Overview], collector: Collector) -> Starle
         route("/api/v1/tensors", queries.Tensors, api.tensors, database),
         route("/view/changing", queries.Runs, lambda *asked: views().changing(*asked), memory),
         route("/view/map", queries.Map, lambda *asked: views().map(*asked), database),
-        route("/view/hits", queries.Runs, lambda *asked: views().hits(*asked), database),
+        route("/view/runs", queries.Nothing, lambda *asked: views().changing_runs(*asked), memory),
+        route("/view/curves", queries.Curves, lambda *asked: views().curves(*asked), database),
+        route("/view/weights", queries.Rank, lambda *asked: views().weights(*asked), database),
         route("/view/series", queries.Series, lambda *asked: views().series(*asked), database),
         *(Route(f"/static/{name}", functools.partial(_asset, name)) for name in assets.MEDIA_TYPES),
     ]

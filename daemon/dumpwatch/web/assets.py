@@ -8,9 +8,10 @@ import re
 from pathlib import Path
 
 _STATIC = Path(__file__).with_name("static")
+_SHARED = ("dom.js", "sources.js", "plot.js")
 _SCRIPTS = {
-    "page.js": ("dom.js", "sources.js", "plot.js", "history.js", "page.js"),
-    "compare.js": ("dom.js", "sources.js", "plot.js", "compare.js"),
+    "page.js": (*_SHARED, "section.js", "curves.js", "grid.js", "history.js", "place.js", "page.js"),
+    "compare.js": (*_SHARED, "compare.js"),
 }
 
 MEDIA_TYPES = {

@@ -13,15 +13,18 @@ from dumpwatch.errors import ConfigError, DumpwatchError
 from dumpwatch.model import Incident
 from dumpwatch.pipeline import PipelineStatus
 from dumpwatch.pipeline.survey import survey
-from dumpwatch.runs import WHEN, RunReader, RunView, StepHeader
-from dumpwatch.web import assets, page, series, wording
+from dumpwatch.runs import WHEN, RunReader, RunView, StepHeader, history
+from dumpwatch.table import Rows
+from dumpwatch.web import assets, curves, page, series, spread, weights, wording
 
 MAX_TENSORS = 100_000
 MAX_POINTS = 200_000
 MAX_POINTS_OF_NOTE = 20_000
-"""For the loss and the origins, which get a longer history than the other tensors."""
+"""For the loss and the origins, which get a longer history than the other tensors; or for all that a log holds."""
 MAX_MAPS = 4
-"""Of incidents, and as many of ranks' latest steps."""
+"""Of incidents. As many ranks have their curves, weights and latest steps."""
+MAX_READ = 1_000_000
+"""Logged values that are in memory at once."""
 
 
 def write(view: RunView, file: str) -> None:
@@ -38,17 +41,24 @@ def save(html: str, file: str) -> None:
 
 
 def render(view: RunView) -> str:
-    status = view.status
+    status, reader = view.status, view.reader
+    assert reader
     incidents = [each for each in verdicts.by_urgency(status.incidents) if wording.is_of_values(each)]
     incidents.sort(key=lambda each: each.severity != "critical")
-    ranks = list(dict.fromkeys([*(each.rank for each in incidents), *(each.rank for each in status.ranks)]))
-    data = {
-        "tensors": series.listing(view, 0, MAX_TENSORS),
-        "series": dict(_histories(view, ranks, incidents)),
-        "maps": {f"incident={each.id}": page.map_of(view, each.rank, each) for each in incidents[:MAX_MAPS]}
-        | {f"rank={rank}": page.map_of(view, rank, None) for rank in ranks[:MAX_MAPS]},
-        "hits": page.hits_of(view),
+    with_loss = [each.rank for each in status.ranks if verdicts.latest(each.trends, "loss") is not None]
+    at_fault = [each.rank for each in incidents]
+    ranks = list(dict.fromkeys([*at_fault[:1], *with_loss[:1], *at_fault, *(each.rank for each in status.ranks)]))
+    # By the path and the query with which the page would ask a daemon.
+    parts: dict[str, object] = {
+        f"curves?rank={rank}": curves.in_detail(reader, rank, status.incidents) for rank in ranks[:MAX_MAPS]
     }
+    if not reader.has_only_logs():
+        lead = page.focus_of(status, live=False)
+        parts |= {f"map?incident={each.id}": spread.draw(reader, each.rank, each) for each in incidents[:MAX_MAPS]}
+        parts |= {f"map?rank={rank}": spread.draw(reader, rank, None) for rank in ranks[:MAX_MAPS]}
+        parts |= {f"weights?rank={rank}": weights.draw(reader, rank, lead) for rank in ranks[:MAX_MAPS]}
+    histories = _logged(view, ranks[:MAX_MAPS]) if reader.has_only_logs() else _histories(view, ranks, incidents)
+    data = {"tensors": series.listing(view, 0, MAX_TENSORS), "series": dict(histories), "parts": parts}
     return page.report(view, _pipeline(view), embed(msgspec.json.encode(data), "page.js"))
 
 
@@ -76,6 +86,23 @@ def _pipeline(view: RunView) -> PipelineStatus:
     except DumpwatchError:
         return PipelineStatus()  # most dumps have no profiling file
     return PipelineStatus(tuple(found.ranks), unreadable=tuple(found.unreadable))
+
+
+def _logged(view: RunView, ranks: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    """Most of a log's steps are stored in bulk, so it is thinned tag by tag."""
+    reader = view.reader
+    assert reader
+    tags = min(len(reader.catalog.tensors), MAX_TENSORS)
+    limit = max(MAX_POINTS_OF_NOTE // tags, 100)
+    batches = np.array_split(np.arange(tags), min(tags, 1 + view.status.checked.tensors // MAX_READ))
+    for rank in ranks:
+        kept: list[tuple[Rows, Rows]] = [(np.zeros(0, WHEN), table.blank(0))]
+        totals = {}
+        for points, rows in (one for batch in batches for one in history.split(*reader.history(batch.tolist(), rank))):
+            kept.append(series.thinned(points, rows, limit))
+            totals[int(rows["tensor"][0])] = len(rows)
+        points, rows = np.concatenate([each for each, _ in kept]), table.join(each for _, each in kept)
+        yield rank, series.columns(reader.catalog, points, rows) | {"totals": totals}
 
 
 def _histories(view: RunView, ranks: Sequence[int], incidents: Sequence[Incident]) -> Iterator[tuple[int, Any]]:

@@ -54,6 +54,15 @@ class Map(Runs, frozen=True, kw_only=True):
     rank: Number | None = None
 
 
+class Rank(Runs, frozen=True, kw_only=True):
+    rank: Number = 0
+
+
+class Curves(Rank, frozen=True, kw_only=True):
+    first: Number = 0
+    last: Number = 2**63 - 1
+
+
 class Series(Runs, frozen=True, kw_only=True):
     tensor: Annotated[int, Meta(ge=0, le=2**31 - 1)]
     rank: Number

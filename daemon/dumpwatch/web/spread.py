@@ -1,8 +1,6 @@
 """The map of operators by iteration, on which a fault can be seen to grow and spread."""
 
-from collections.abc import Sequence
 from enum import IntEnum
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,85 +11,76 @@ from dumpwatch.graph import Graph
 from dumpwatch.model import Incident, Tensor
 from dumpwatch.roles import LEFTOVER, WRITTEN
 from dumpwatch.runs import RunReader, StepHeader, step_of
+from dumpwatch.web import grids
+from dumpwatch.web.grids import MAX_ROWS, Grid, Grids, Line
 
-MAX_BANDS = 32
 MAX_COLUMNS, MIN_COLUMNS = 48, 4
-MAX_ROWS = 300_000
-"""Of the table, read for one map. A large model gets fewer columns."""
+NOTHING = Grids([], "There is no iteration to show.")
 
 
 class State(IntEnum):
-    """Of an operator's results in one step. A band of operators shows the last of these that any has."""
+    """Of an operator's results in one step."""
 
     ABSENT = 0
-    STEADY = 1
-    MASK = 2
-    UNKNOWN = 3
-    SHRUNK = 4
-    TENFOLD = 5
-    THOUSANDFOLD = 6
-    MILLIONFOLD = 7
-    INF = 8
-    NAN = 9
+    FINITE = 1
+    STEADY = 2
+    MASK = 3
+    UNKNOWN = 4
+    SHRUNK = 5
+    TENFOLD = 6
+    THOUSANDFOLD = 7
+    MILLIONFOLD = 8
+    INF = 9
+    NAN = 10
 
 
-class Cell(NamedTuple):
-    state: State
-    operators: int
-    """How many of the band are in that state."""
+MEANINGS = {
+    State.ABSENT: "no record",
+    State.FINITE: "finite, with nothing to compare",
+    State.STEADY: "as usual",
+    State.MASK: "-inf all along, as in a mask",
+    State.UNKNOWN: "finiteness unknown",
+    State.SHRUNK: "under 1/1,000 of usual",
+    State.TENFOLD: "over 10 times usual",
+    State.THOUSANDFOLD: "over 1,000 times",
+    State.MILLIONFOLD: "over a million times",
+    State.INF: "infinity",
+    State.NAN: "NaN",
+}
 
 
-class Band(NamedTuple):
-    tensor: Tensor
-    """Of its most troubled operator."""
-    operators: int
-    is_origin: bool
-    cells: list[Cell]
-
-
-class Map(NamedTuple):
-    rank: int
-    iterations: list[int]
-    onset: int | None
-    """The column in which the incident began."""
-    operators: int
-    bands: list[Band]
-
-
-def draw(reader: RunReader, graph: Graph | None, rank: int, incident: Incident | None) -> Map | None:
-    """The steps around the incident's beginning, or else the latest. None if history holds no step of the rank."""
+def draw(reader: RunReader, rank: int, incident: Incident | None) -> Grids:
+    """The steps around the incident's beginning, or else the latest."""
     heads, onset = _window(reader, rank, incident)
-    steps = [_results(reader, graph, head) for head in heads]
+    facts = [number for number, each in reader.catalog.declarations.copy().items() if each.fact]
+    steps = [_results(reader, reader.graph(rank), head, facts) for head in heads]
     if not any(len(step.tensor) for step in steps):
-        return None
+        return NOTHING
     # A whole step gives the order in which operators run; those that it lacks come after.
     leading = max(steps, key=lambda step: len(step.tensor))
     ids = np.concatenate([step.tensor for step in (leading, *steps)])
     operator_of, tensors = _operators(reader, ids[np.sort(np.unique(ids, return_index=True)[1])])
-
-    peaks = np.full((len(tensors), len(steps)), np.nan)
-    flags = np.zeros(peaks.shape, np.uint16)
-    present = np.zeros(peaks.shape, bool)
-    for column, step in enumerate(steps):
-        owners = operator_of[step.tensor]
-        shown = (owners >= 0) | step.written
-        owners = np.where(owners < 0, ~owners, owners)[shown]
-        present[owners, column] = True
-        np.fmax.at(peaks[:, column], owners, step.peak[shown])
-        np.bitwise_or.at(flags[:, column], owners, step.flags[shown])
+    cells = _cells(steps, operator_of, len(tensors))
     before = len(steps)
     if incident and onset is not None:  # an earlier fault that led to this one is not what is usual, either
         before = next((column for column in range(onset) if heads[column].iteration == incident.onset), onset)
-    states = _states(present, peaks, flags, before)
-    origin = next(
-        (
-            n
-            for n, each in enumerate(tensors)
-            if incident and (each.graph, each.node) == (incident.graph, incident.node)
-        ),
-        None,
+    places = {(each.graph, each.node): number for number, each in enumerate(tensors)}
+    grid = Grid(
+        title="In the order they ran",
+        noun="operator",
+        spans=[(head.iteration, head.iteration) for head in heads],
+        onset=onset,
+        origin=places.get((incident.graph, incident.node)) if incident else None,
+        states=grids.legend(MEANINGS),
+        usual=State.STEADY,
+        lines=_lines(tensors, _states(cells, before), cells.worst),
     )
-    return Map(rank, [head.iteration for head in heads], onset, len(tensors), _bands(states, tensors, origin))
+    note = (
+        "A cell is the largest magnitude in an operator's results; usual is its median over the first iterations shown."
+    )
+    if incident and onset is None:
+        note += f" History does not hold iteration {incident.iteration}, so these are the latest."
+    return Grids([grid], note)
 
 
 def _window(reader: RunReader, rank: int, incident: Incident | None) -> tuple[list[StepHeader], int | None]:
@@ -115,17 +104,19 @@ def _window(reader: RunReader, rank: int, incident: Incident | None) -> tuple[li
 class _Results(NamedTuple):
     tensor: NDArray[np.int32]
     peak: NDArray[np.float64]
-    """The largest finite magnitude."""
+    """The largest finite magnitude, or the norm where the source gives no extremes."""
     flags: NDArray[np.uint16]
     written: NDArray[np.bool_]
     """An input that its operator overwrote, so really a result."""
 
 
-def _results(reader: RunReader, graph: Graph | None, head: StepHeader) -> _Results:
+def _results(reader: RunReader, graph: Graph, head: StepHeader, facts: list[int]) -> _Results:
+    """`facts` are the tensors that tell of a step, and are no part of the model."""
     rows = reader.rows(head.id)
-    marks = graph.marks(rows) if graph and len(rows) else np.zeros(len(rows), np.uint16)
-    kept = (rows["flags"] & table.OVERFLOW_RECORD == 0) & (marks & LEFTOVER == 0)
+    marks = graph.marks(rows)
+    kept = (rows["flags"] & table.OVERFLOW_RECORD == 0) & (marks & LEFTOVER == 0) & ~np.isin(rows["tensor"], facts)
     peak = np.fmax(np.abs(rows["min"]), np.abs(rows["max"]))
+    peak = np.where(np.isnan(peak), rows["l2"], peak)
     return _Results(rows["tensor"][kept], peak[kept], rows["flags"][kept], marks[kept] & WRITTEN > 0)
 
 
@@ -149,10 +140,32 @@ def _operators(reader: RunReader, ids: NDArray[np.int32]) -> tuple[NDArray[np.in
     return operator_of, list(first.values())
 
 
-def _states(
-    present: NDArray[np.bool_], peaks: NDArray[np.float64], flags: NDArray[np.uint16], before: int
-) -> NDArray[np.int64]:
+class _Cells(NamedTuple):
+    """Each is by operator and step."""
+
+    peaks: NDArray[np.float64]
+    flags: NDArray[np.uint16]
+    worst: NDArray[np.int32]
+    """The result that decides the cell's state, or -1 if there is none."""
+
+
+def _cells(steps: list[_Results], operator_of: NDArray[np.int64], operators: int) -> _Cells:
+    shape = (operators, len(steps))
+    cells = _Cells(np.full(shape, np.nan), np.zeros(shape, np.uint16), np.full(shape, -1, np.int32))
+    for column, step in enumerate(steps):
+        owners = operator_of[step.tensor]
+        order = np.lexsort((np.nan_to_num(step.peak), step.flags & table.INF > 0, step.flags & table.NAN))
+        shown = order[((owners >= 0) | step.written)[order]]
+        owners = np.where(owners < 0, ~owners, owners)[shown]
+        cells.worst[owners, column] = step.tensor[shown]  # of an operator's results, the last stays
+        np.fmax.at(cells.peaks[:, column], owners, step.peak[shown])
+        np.bitwise_or.at(cells.flags[:, column], owners, step.flags[shown])
+    return cells
+
+
+def _states(cells: _Cells, before: int) -> NDArray[np.int64]:
     """Each operator is compared with its own median over the first half of the `before` columns."""
+    present, peaks, flags = cells.worst >= 0, cells.peaks, cells.flags
     early = slice(max(1, (before + 1) // 2))
     # np.nanmedian warns of an operator with no value. Sorting puts NaN last.
     ordered = np.sort(peaks[:, early], axis=1)
@@ -171,20 +184,14 @@ def _states(
         State.TENFOLD: growth >= 10,
         State.SHRUNK: growth <= 1e-3,
         State.UNKNOWN: flags & table.FINITENESS_UNKNOWN > 0,
+        State.FINITE: np.isnan(growth) & (peaks != usual[:, None]),
     }
     return np.select(list(tests.values()), [int(state) for state in tests], int(State.STEADY))
 
 
-def _bands(states: NDArray[np.int64], tensors: Sequence[Tensor], origin: int | None) -> list[Band]:
-    """A small model has a band for each operator. The origin always has its own."""
-    count = len(tensors) if len(tensors) <= 2 * MAX_BANDS else MAX_BANDS
-    edges = {len(tensors) * band // count for band in range(count + 1)}
-    bands = []
-    for start, end in pairwise(sorted(edges if origin is None else edges | {origin, origin + 1})):
-        block = states[start:end]
-        worst = block.max(axis=0)
-        shares = (block == worst).sum(axis=0)
-        cells = [Cell(State(state), share) for state, share in zip(worst.tolist(), shares.tolist(), strict=True)]
-        troubled = start + int(np.where(block >= State.SHRUNK, block, 0).sum(axis=1).argmax())
-        bands.append(Band(tensors[troubled], end - start, start == origin, cells))
-    return bands
+def _lines(tensors: list[Tensor], states: NDArray[np.int64], worst: NDArray[np.int32]) -> list[Line]:
+    chief = worst[np.arange(len(worst)), states.argmax(axis=1)]
+    others: list[dict[int, int]] = [{} for _ in tensors]
+    for line, column in np.argwhere((states > State.STEADY) & (worst != chief[:, None])).tolist():
+        others[line][column] = int(worst[line, column])
+    return list(map(Line, [each.node for each in tensors], chief.tolist(), grids.spelt(states), others))

@@ -10,17 +10,17 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 
-from dumpwatch.runs import Overview, RunView
-from dumpwatch.web import api, page, queries, series
+from dumpwatch.runs import Overview, RunReader, RunView
+from dumpwatch.web import api, curves, page, queries, series, spread, weights
 
 MAX_KEPT = 16
 REST_FACTOR = 10
 
 
 class _Kept(NamedTuple):
-    stamp: Hashable
+    stamp: object
     good_until: float
-    body: str | bytes
+    body: bytes
 
 
 class Views:
@@ -28,54 +28,67 @@ class Views:
         self._kept: OrderedDict[Hashable, _Kept] = OrderedDict()
         self._lock = threading.Lock()
 
-    def _spared(
-        self, key: Hashable, stamp: Hashable, render: Callable[[], str | bytes], media_type: str = "text/html"
-    ) -> Response:
-        """Render again only if `stamp` has changed, and so seldom that open pages cannot slow the checking."""
+    def _spared(self, view: RunView, query: queries.Runs, render: Callable[[RunReader], object]) -> Response:
+        """Render again only if the run has changed, and so seldom that open pages cannot slow the checking."""
+        reader = api.reader_of(view)
+        key, stamp = (reader.token, query), (reader.version(), view.status.incidents)
         with self._lock:
             kept, start = self._kept.pop(key, None), time.monotonic()
             if not kept or (kept.stamp != stamp and start >= kept.good_until):
-                body = render()
+                body = msgspec.json.encode(render(reader))
                 kept = _Kept(stamp, start + (time.monotonic() - start) * REST_FACTOR, body)
             self._kept[key] = kept
             if len(self._kept) > MAX_KEPT:
                 self._kept.popitem(last=False)
         # The browser asks again for what is stale, even if nothing more happens in the run.
-        return Response(kept.body, media_type=media_type, headers={} if kept.stamp == stamp else {"x-stale": "1"})
+        headers = {} if kept.stamp == stamp else {"x-stale": "1"}
+        return Response(kept.body, media_type="application/json", headers=headers)
 
     def whole(self, overview: Overview, query: queries.Runs) -> Response:
-        try:
-            return HTMLResponse(page.whole(overview, page.most_urgent(queries.runs(overview, query.run))))
-        except HTTPException as error:
-            return HTMLResponse(page.whole(overview, page.most_urgent(overview.runs), error.detail), error.status_code)
+        view = _shown(overview, query.run)
+        if query.run in (None, view and view.status.name):
+            return HTMLResponse(page.whole(overview, view))
+        instead = " This is the most urgent of the others." if view else ""
+        return HTMLResponse(page.whole(overview, view, f"No run is named {query.run!r}.{instead}"), 404)
 
     def changing(self, overview: Overview, query: queries.Runs) -> Response:
-        return HTMLResponse(page.changing(overview, page.most_urgent(queries.runs(overview, query.run))))
+        view = _shown(overview, query.run)
+        if not overview.ready and query.run not in (None, view and view.status.name):
+            raise HTTPException(503, "dumpwatch is starting")
+        return HTMLResponse(page.changing(overview, view))
+
+    def runs(self, overview: Overview) -> Response:
+        return HTMLResponse(page.of_runs(overview, "page.html"))
+
+    def changing_runs(self, overview: Overview, _: queries.Nothing) -> Response:
+        return HTMLResponse(page.of_runs(overview, "changing.html"))
+
+    def curves(self, overview: Overview, query: queries.Curves) -> Response:
+        view = queries.one_run(overview, query.run)
+        incidents = view.status.incidents
+        return self._spared(view, query, lambda it: curves.within(it, query.rank, incidents, query.first, query.last))
+
+    def weights(self, overview: Overview, query: queries.Rank) -> Response:
+        view = queries.one_run(overview, query.run)
+        lead = page.focus_of(view.status, live=True)
+        return self._spared(view, query, lambda reader: weights.draw(reader, query.rank, lead))
 
     def map(self, overview: Overview, query: queries.Map) -> Response:
         view = queries.one_run(overview, query.run)
-        reader, status = api.reader_of(view), view.status
-        incident = next((each for each in status.incidents if each.id == query.incident), None)
+        incident = next((each for each in view.status.incidents if each.id == query.incident), None)
         rank = query.rank if query.rank is not None else incident.rank if incident else 0
-        stamp = _progress(view, rank)
-        place = incident and (incident.id, incident.node, incident.execution, incident.iteration)
-        return self._spared((id(reader), status.name, rank, place), stamp, lambda: page.map_of(view, rank, incident))
-
-    def hits(self, overview: Overview, query: queries.Runs) -> Response:
-        view = queries.one_run(overview, query.run)
-        stamp = tuple((each.name, min(each.hits, page.MAX_HITS)) for each in view.status.watchpoints)
-        return self._spared((id(api.reader_of(view)), view.status.name), stamp, lambda: page.hits_of(view))
+        return self._spared(view, query, lambda reader: spread.draw(reader, rank, incident))
 
     def series(self, overview: Overview, query: queries.Series) -> Response:
-        view = queries.one_run(overview, query.run)
-        reader = api.reader_of(view)
+        def render(reader: RunReader) -> object:
+            points, rows = reader.history([query.tensor], query.rank)
+            drawn = series.columns(reader.catalog, *series.thinned(points, rows, series.MAX_POINTS))
+            return drawn | {"totals": {query.tensor: len(rows)}}
 
-        def render() -> bytes:
-            points, rows = (part[-series.MAX_POINTS :] for part in reader.history([query.tensor], query.rank))
-            return msgspec.json.encode(series.columns(reader.catalog, points, rows))
-
-        return self._spared((id(reader), query), _progress(view, query.rank), render, "application/json")
+        return self._spared(queries.one_run(overview, query.run), query, render)
 
 
-def _progress(view: RunView, rank: int) -> int:
-    return next((each.tensors for each in view.status.ranks if each.rank == rank), 0)
+def _shown(overview: Overview, name: str | None) -> RunView | None:
+    """The run of this name, or else the most urgent: runs come and go, as do a glob's matches."""
+    named = [view for view in overview.runs if view.status.name == name]
+    return next(iter(named or page.by_urgency(overview.runs)), None)

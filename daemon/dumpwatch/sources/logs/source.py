@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dumpwatch.graph.calls import Calls
 from dumpwatch.graph.graphs import ByRank
+from dumpwatch.sources.logs import trainer_state
 from dumpwatch.sources.logs.search import is_log
 from dumpwatch.sources.logs.stream import LogStream
 from dumpwatch.sources.logs.tensors import LogGraph
@@ -25,6 +26,9 @@ class Logs(Source):
     def graphs(self, root: str, calls: Calls) -> ByRank:
         graph = LogGraph(calls, self.name)
         return lambda _: graph
+
+    def checkpoints(self, root: str) -> dict[str, int]:
+        return trainer_state.checkpoints(root)
 
     def read_file(self, folder: str, name: str, catalog: Catalog) -> Records | None:
         stream = LogStream(folder, catalog)

@@ -1,5 +1,6 @@
 """Reads `trainer_state.json`, in which the Trainer of Hugging Face keeps all that it has logged so far."""
 
+import glob
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import zlib
 import numpy as np
 
 from dumpwatch import files
-from dumpwatch.errors import IncompleteError, UnreadableError
+from dumpwatch.errors import IncompleteError, UnreadableError, printable
 from dumpwatch.files import Stamp
 from dumpwatch.sources.logs.values import MAX_STEP, VALUE, TagTable, Values
 
@@ -28,6 +29,16 @@ def saved_at(path: str) -> int:
     """The step of its checkpoint. A state outside one was saved at the end."""
     match = _CHECKPOINT.fullmatch(os.path.basename(os.path.dirname(path)))
     return int(match[1]) if match else MAX_STEP
+
+
+def checkpoints(folder: str) -> dict[str, int]:
+    """By the path of each checkpoint in a job's output folder: its step."""
+    states = glob.glob(f"checkpoint-*/{NAME}", root_dir=folder)
+    return {
+        printable(os.path.join(folder, os.path.dirname(each))): at
+        for each in states
+        if (at := saved_at(each)) < MAX_STEP
+    }
 
 
 class History:

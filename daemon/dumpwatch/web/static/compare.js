@@ -105,7 +105,7 @@ function list(lines) {
 
 async function showComparison() {
   const report = new Report();
-  const data = await report.ready;
+  const data = await report.data;
   const lines = data.lines.map((values) => ({
     ...Object.fromEntries(LINE.map((name, at) => [name, values[at]])),
     text: values.slice(0, 6).join(" ").toLowerCase(),

@@ -62,14 +62,25 @@ function onlyTextBetween(from, to) {
   return from === to;
 }
 
-/** `options` are pairs of value and text. The choice is kept if it is still among them. */
-function offer(select, options, chosen = select.value) {
-  const listed = JSON.stringify(options);
-  if (select.dataset.listed !== listed) {
-    select.dataset.listed = listed;
-    select.replaceChildren(...options.map(([value, text]) => new Option(text, value)));
+/** Advice marks commands with backticks, as on the server. */
+function prose(text) {
+  return text.split("`").map((part, number) => (number % 2 ? element("code", {}, part) : part));
+}
+
+const whole = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** Makes a link that is being clicked download this text. */
+function save(link, text) {
+  URL.revokeObjectURL(link.href);
+  link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
+}
+
+/** Browsers may deny storage, as to a file. */
+function stored(action) {
+  try {
+    return action();
+  } catch {
+    return null;
   }
-  const value = options.some(([each]) => `${each}` === `${chosen}`) ? chosen : options[0]?.[0];
-  if (select.value !== `${value}`) select.value = value;
-  select.closest("label").hidden = !options.length;
 }

@@ -1,77 +1,22 @@
-// Keeps the page up to date. Parts that cost the daemon a database read are refreshed only while they can be seen.
+// Keeps the page up to date, and passes the reader's clicks from one section to another.
 
 const POLL_MILLISECONDS = 1000;
-const PRELOAD_MILLISECONDS = 2000;
+/** After so long without an answer, the page no longer calls itself live. */
+const PATIENCE_MILLISECONDS = 2500;
 
 const readState = (root) => JSON.parse(root.querySelector("#top").dataset.state);
 
-/** Runs `work` when asked and in view, one call at a time; and once in any case, for printing and searching. */
-class Lazy {
-  constructor(section, work, complain) {
-    Object.assign(this, { work, complain });
-    const notice = (entries) => {
-      this.visible = entries.at(-1).isIntersecting;
-      this.ask();
-    };
-    new IntersectionObserver(notice, { rootMargin: "300px" }).observe(section);
-    setTimeout(() => this.ran || this.ask(true), PRELOAD_MILLISECONDS);
-  }
-
-  async ask(unseen = false) {
-    this.wanted = true;
-    if (this.busy || !(this.visible || unseen)) return;
-    this.busy = this.ran = true;
-    while (this.wanted) {
-      this.wanted = false;
-      await this.work().catch(this.complain);
-    }
-    this.busy = false;
-  }
-}
-
-/** A piece of HTML that is fetched again whenever its stamp changes. */
-class Part {
-  constructor(source, name) {
-    Object.assign(this, { source, name, body: byId(`${name}-body`) });
-  }
-
-  async show(stamp, parameters) {
-    if (stamp === this.stamp) return;
-    await this.source.ready;
-    const { html, stale } = await this.source.part(this.name, parameters);
-    updateChildren(this.body, parsed(html));
-    this.stamp = stale ? null : stamp;
-  }
-
-  say(text) {
-    this.stamp = null;
-    this.body.replaceChildren(element("p", { className: "empty" }, text));
-  }
-
-  /** What was shown stays, under the banner that says how old it is. */
-  complain = (error) => this.stamp || this.say(`Cannot be shown: ${error.message}.`);
-}
-
 class Page {
+  sections = [];
+  seenAt = new Date();
+  place = new Place();
+
   constructor(state, source) {
-    Object.assign(this, { state, source, lazy: [], seenAt: new Date() });
+    Object.assign(this, { state, source });
     if (state.run === null) return;
-    const [map, hits] = [new Part(source, "map"), new Part(source, "hits")];
-    const explorer = (this.explorer = new Explorer(this));
-    const complain = (error) => explorer.complain(error);
-    this.lazy = [
-      new Lazy(byId("map"), () => this.showMap(map), map.complain),
-      new Lazy(byId("history"), () => explorer.refresh(), complain),
-      new Lazy(byId("watchpoints"), async () => this.state.hits && hits.show(`${this.state.hits}`), hits.complain),
-    ];
-    byId("map-choice").addEventListener("change", () => {
-      this.mapChosen = true;
-      this.lazy[0].ask();
-    });
-    document.addEventListener("click", ({ target }) => {
-      const name = target.closest("[data-plot]") ?? target.closest(".map tr")?.querySelector("[data-plot]");
-      if (name) explorer.show(JSON.parse(name.dataset.plot)).catch(complain);
-    });
+    Object.assign(this, { curves: new Curves(this), map: new OperatorMap(this, "map"), explorer: new Explorer(this) });
+    this.sections = [this.curves, new Weights(this, "weights"), this.map, this.explorer];
+    document.addEventListener("click", ({ target }) => this.onClick(target));
     document.addEventListener("keydown", (event) => {
       if (event.key !== "/" || event.target.matches("input") || event.ctrlKey || event.metaKey) return;
       event.preventDefault();
@@ -81,40 +26,53 @@ class Page {
     });
   }
 
-  async showMap(part) {
-    await this.source.ready;
-    const { incidents, ranks, focus } = this.state;
-    const select = byId("map-choice");
-    const choices = [
-      ...incidents.map((each) => [`incident=${each.id}`, `around incident #${each.id}, on rank ${each.rank}`, each.rank]),
-      ...ranks.map(([rank]) => [`rank=${rank}`, `the latest, on rank ${rank}`, rank]),
-    ].filter(([value]) => this.source.offersMap(value));
-    const usual = focus === null ? choices.find(([value]) => value.startsWith("rank"))?.[0] : `incident=${focus}`;
-    offer(select, choices, this.mapChosen ? select.value : usual);
-    if (!ranks.length || !choices.length) return part.say("There is no iteration to show.");
-    const rank = choices.find(([value]) => value === select.value)[2];
-    const incident = incidents.find((each) => select.value === `incident=${each.id}`);
-    await part.show(JSON.stringify([select.value, incident, ranks.find(([each]) => each === rank)]), select.value);
+  /** The one that the map and the plot of a tensor are about: the reader's choice, or else the verdict's. */
+  get incident() {
+    const withId = (id) => this.state.incidents.find((each) => each.id === id);
+    return withId(this.chosenIncident) ?? withId(this.state.focus);
+  }
+
+  turnTo(id) {
+    this.chosenIncident = id;
+    this.map.choice.choose(`incident=${id}`);
+    for (const each of this.sections) each.ask();
+  }
+
+  onClick(target) {
+    const { plot, around } = target.closest("[data-plot], [data-around]")?.dataset ?? {};
+    const where = JSON.parse(plot ?? around ?? "{}");
+    if (where.incident) this.turnTo(where.incident);
+    if (plot) this.explorer.show(where);
+    if (around) this.curves.showAround(where);
   }
 
   async poll() {
     const began = performance.now();
     if (!document.hidden || began - (this.polledAt ?? 0) > 15 * POLL_MILLISECONDS) {
       this.polledAt = began;
-      await this.refresh().then(() => this.connected(null), (error) => this.connected(error));
+      const patience = setTimeout(() => this.connected(new Error("dumpwatch does not answer")), PATIENCE_MILLISECONDS);
+      const error = await this.refresh().catch((error) => error);
+      clearTimeout(patience);
+      this.connected(error);
     }
     // A daemon that is slow to answer is asked less often.
-    setTimeout(() => this.poll(), Math.min(POLL_MILLISECONDS + 3 * (performance.now() - began), 5 * POLL_MILLISECONDS));
+    setTimeout(() => this.poll(), Math.min(POLL_MILLISECONDS + 3 * (performance.now() - began), 3 * POLL_MILLISECONDS));
   }
 
   async refresh() {
-    const parts = parsed((await this.source.part("changing")).html);
+    const { path, run, token } = this.state;
+    const wanted = path === "runs" ? null : (new URLSearchParams(location.search).get("run") ?? run);
+    const parts = parsed(await (await this.source.get(`view/${path}`, {}, wanted)).text());
     const state = readState(parts);
-    if (state.run !== this.state.run) return location.reload(); // the first run has appeared
-    this.state = state;
+    // Another run has taken this one's place, or another daemon has, and nothing that was fetched holds for it.
+    if (state.run !== run || (token && state.token && state.token !== token)) return location.reload();
+    this.state = { ...state, token: state.token ?? token };
     document.title = state.title;
     for (const part of [...parts.children]) update(byId(part.id), part);
-    for (const each of this.lazy) each.ask();
+    for (const each of this.sections) {
+      each.root.hidden = !state.sections.includes(each.root.id);
+      each.ask();
+    }
   }
 
   connected(error) {
@@ -132,26 +90,22 @@ class Page {
 function setUpTheme(onChange) {
   const root = document.documentElement.dataset;
   const dark = matchMedia("(prefers-color-scheme: dark)");
-  const stored = (action) => {
-    try {
-      return action(localStorage);
-    } catch {
-      return null; // browsers may deny storage, as to a file
-    }
-  };
-  root.theme = stored((storage) => storage.getItem("dumpwatch-theme")) ?? "";
+  root.theme = stored(() => localStorage.getItem("dumpwatch-theme")) ?? "";
   dark.addEventListener("change", onChange);
   byId("theme").addEventListener("click", () => {
     root.theme = (root.theme ? root.theme === "dark" : dark.matches) ? "light" : "dark";
-    stored((storage) => storage.setItem("dumpwatch-theme", root.theme));
+    stored(() => localStorage.setItem("dumpwatch-theme", root.theme));
     onChange();
   });
 }
 
 {
   let page = null;
-  setUpTheme(() => page?.explorer?.draw());
+  setUpTheme(() => page.sections.forEach((each) => each.redraw()));
   const state = readState(document);
   page = new Page(state, state.live ? new Daemon(state.run) : new Report());
-  if (state.live) setTimeout(() => page.poll(), POLL_MILLISECONDS);
+  if (state.live) {
+    Object.assign(byId("connection"), { className: "connection on", textContent: "Live" }); // not without this script
+    setTimeout(() => page.poll(), POLL_MILLISECONDS);
+  }
 }

@@ -10,21 +10,19 @@ function loadScript(properties) {
   });
 }
 
+const lacking = (what) => `This report holds no ${what}, to stay small. \`dumpwatch run\` on the same folder shows all.`;
+
 class Daemon {
   constructor(run) {
     this.run = run;
   }
 
-  url(path, parameters = {}) {
+  async get(path, parameters = {}, run = this.run) {
     const query = new URLSearchParams(parameters);
-    if (this.run !== null) query.set("run", this.run);
-    return `${path}?${query}`;
-  }
-
-  async get(path, parameters) {
+    if (run !== null) query.set("run", run);
     // A page opened as user:password@host may not fetch from such an address.
-    const address = new URL(this.url(path, parameters), location.origin + location.pathname);
-    const response = await fetch(address, { signal: AbortSignal.timeout(10000) }).catch(() => {
+    const address = new URL(`${path}?${query}`, location.origin + location.pathname);
+    const response = await fetch(address, { signal: AbortSignal.timeout(30000) }).catch(() => {
       throw new Error("dumpwatch does not answer");
     });
     if (response.ok) return response;
@@ -32,9 +30,10 @@ class Daemon {
     throw new Error(refusal.error ?? `dumpwatch answers with status ${response.status}`);
   }
 
+  /** What is `stale` must be asked for again. */
   async part(name, parameters) {
     const response = await this.get(`view/${name}`, parameters);
-    return { html: await response.text(), stale: response.headers.has("x-stale") };
+    return { answer: await response.json(), stale: response.headers.has("x-stale") };
   }
 
   async tensors() {
@@ -46,19 +45,16 @@ class Daemon {
     return all;
   }
 
-  async series(tensor, rank) {
-    const response = await this.get("view/series", { tensor, rank });
-    return { ...(await response.json()), stale: response.headers.has("x-stale") };
+  loadPlotly() {
+    return (this.plotly ??= loadScript({ src: SCRIPT.dataset.plotly }).catch((error) => {
+      this.plotly = null;
+      throw error;
+    }));
   }
-
-  offersMap = () => true;
-  ranksWithHistory = (ranks) => ranks;
-  loadPlotly = () => loadScript({ src: SCRIPT.dataset.plotly });
 }
 
 class Report {
-  /** To be awaited before any question. */
-  ready = Report.unpack("data").then((text) => (this.data = JSON.parse(text)));
+  data = Report.unpack("data").then(JSON.parse);
 
   static unpack(name) {
     const text = atob(byId(`packed-${name}`).textContent);
@@ -66,17 +62,21 @@ class Report {
     return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
   }
 
-  part = async (name, choice) => ({ html: name === "map" ? this.data.maps[choice] : this.data[name] });
-  tensors = async () => this.data.tensors;
+  /** The answer is undefined if the report does not hold it. Curves come whole, whatever range is asked for. */
+  async part(name, parameters) {
+    const data = await this.data;
+    if (name === "series") return { answer: Report.oneOf(data.series[parameters.rank], parameters.tensor) };
+    const query = new URLSearchParams(name === "curves" ? { rank: parameters.rank } : parameters);
+    return { answer: data.parts[`${name}?${query}`] };
+  }
 
-  async series(tensor, rank) {
-    const all = this.data.series[rank];
+  static oneOf(all, tensor) {
+    if (!all) return undefined;
     const [start, end] = [all.tensor.indexOf(tensor), all.tensor.lastIndexOf(tensor) + 1];
     const cut = (value) => (Array.isArray(value) ? value.slice(Math.max(start, 0), end) : value);
     return Object.fromEntries(Object.entries(all).map(([name, value]) => [name, cut(value)]));
   }
 
-  offersMap = (choice) => choice in this.data.maps;
-  ranksWithHistory = (ranks) => ranks.filter((rank) => rank in this.data.series);
-  loadPlotly = async () => loadScript({ textContent: await Report.unpack("plotly") });
+  tensors = async () => (await this.data).tensors;
+  loadPlotly = () => (this.plotly ??= Report.unpack("plotly").then((textContent) => loadScript({ textContent })));
 }
