@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import sys
@@ -55,8 +56,7 @@ def command(
             nonlocal failure
             failure = await _show(daemon, job, root, end)
 
-        # The job starts first, so that it trains while the daemon loads and compiles.
-        with job.running():
+        with contextlib.closing(job):
             from dumpwatch import service
 
             options = service.Options(
@@ -74,13 +74,15 @@ def command(
 
 async def _show(daemon: Daemon, job: Job, root: Path, end: float) -> str | None:
     """Tell what happens, until `end`. Returns why the demonstration failed, if it did."""
-    import anyio
+    import anyio.to_thread
 
     from dumpwatch.cli import report
 
     click.echo(f"\nTraining a small network whose learning-rate schedule has a slip. It dumps into {plain(str(root))}")
     click.echo(f"Watch it at {click.style(daemon.url, bold=True)}\n")
-    ready_at = time.monotonic()
+    # A first start compiles for longer than the job stays healthy.
+    await anyio.to_thread.run_sync(job.rehearse, abandon_on_cancel=True)
+    job.start()
     while True:
         status = next(run.status for run in daemon.overview().runs if run.root == str(root))
         caught = [each for each in status.incidents if each.kind == "non_finite"]
@@ -89,7 +91,7 @@ async def _show(daemon: Daemon, job: Job, root: Path, end: float) -> str | None:
             break
         if job.error:
             return f"the demo cannot write into {root}: {job.error.strerror}; set TMPDIR to a folder with 50 MB free"
-        if job.dumped_at and time.monotonic() > max(job.dumped_at, ready_at) + PATIENCE_SECONDS:
+        if job.dumped_at and time.monotonic() > job.dumped_at + PATIENCE_SECONDS:
             return "the demo's fault was not caught; if --config is not the cause, please report this"
         await anyio.sleep(0.05)
     lines = ["", *report.of_incident(caught[0]), "", f"Checked {report.extent(status)}."]
