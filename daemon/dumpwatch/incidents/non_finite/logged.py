@@ -20,8 +20,9 @@ LEAST_LOSS = 0.01
 """A smaller loss, such as a policy's, may be rounded to 0."""
 
 _RULE = "logged_curves"
-_TRACE = "To learn which operator it began at, run these steps again with a dump."
+_TRACE = "To learn which operator it began at, run these steps again under `dumpwatch capture`."
 _HIDDEN = "In iteration {} the loss was logged as exactly 0, which is how the Trainer logs one that is not finite."
+_TOTAL = "The loss stayed so while the gradient norm was finite, as a running total does after one bad step."
 
 
 class _Number(NamedTuple):
@@ -65,7 +66,7 @@ def _follow_curves(look: Look, loss: _Number | None, norm: _Number | None, evalu
     if bad_loss or bad_norm:
         first = loss if loss and loss.is_bad else norm
         assert first
-        bad = _counted(look, past.bad or _begun(look, first), loss if bad_loss else None, norm if bad_norm else None)
+        bad = _counted(look, past.bad or _begun(look, first), loss if bad_loss else None, norm)
         past = replace(past, bad=_with_evaluation(look, bad, evaluation))
     elif past.bad and not (loss if past.bad.losses else norm):  # this step does not show what was bad
         past = replace(past, bad=_with_evaluation(look, past.bad, evaluation))
@@ -96,7 +97,8 @@ def _counted(look: Look, bad: BadCurves, loss: _Number | None, norm: _Number | N
     """With this step's bad values, and those that were skimmed before it."""
     passed, iteration, earlier = look.step.passed, look.step.iteration, look.memory.logged.loss_at
     skimmed = passed["tensor"][~np.isfinite(passed["value"])]
-    losses, norms = (1 + int(np.count_nonzero(skimmed == each.tensor)) if each else 0 for each in (loss, norm))
+    counted = (loss, norm if norm and norm.is_bad else None)
+    losses, norms = (1 + int(np.count_nonzero(skimmed == each.tensor)) if each else 0 for each in counted)
     story, lasts = bad.story, bad.lasts
     if loss and loss.value == 0:
         story += (_HIDDEN.format(iteration),) * (not bad.losses)
@@ -105,7 +107,11 @@ def _counted(look: Look, bad: BadCurves, loss: _Number | None, norm: _Number | N
         lasts |= is_known and (iteration - (earlier or 0) >= LASTING_LOSSES or bad.losses + losses >= LASTING_LOSSES)
     elif loss and not bad.losses and loss.tensor != bad.tensor:
         story += (f"In iteration {iteration} the loss was {_spelt(loss.value)} too.",)
-    lasts |= bool(loss and loss.value != 0 and bad.losses + losses >= LASTING_LOSSES)
+    if loss and loss.value != 0 and bad.losses + losses >= LASTING_LOSSES:
+        # Ruined weights give no finite gradients. The Trainer's running total stays NaN for good after one bad step.
+        learns = bool(norm and 0 < norm.value < math.inf)
+        lasts |= not learns
+        story += (_TOTAL,) * (not lasts and _TOTAL not in story)
     return replace(bad, losses=bad.losses + losses, norms=bad.norms + norms, lasts=lasts, story=story)
 
 
