@@ -45,6 +45,40 @@ tests:
               summary: "r: watchpoint began at fc, rank 0, iteration 3"
               description: "Watchpoint: big. Incident 2 on a has the whole story."
 
+  - name: a kind that came later alerts like any other, with the user's own line beside a library's
+    interval: 1m
+    input_series:
+      - series: dumpwatch_incident_info{instance="a", run="r", id="3", kind="no_gradient", severity="warning", rank="0", iteration="0", node="fc.weight", source="lib.py:9", user_source="train.py:4"}
+        values: 1x5
+      - {series: 'dumpwatch_incident_iteration{instance="a", run="r", id="3"}', values: 0x5}
+      - {series: 'dumpwatch_incident_rank{instance="a", run="r", id="3"}', values: 0x5}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: DumpwatchWarningIncident
+        exp_alerts:
+          - exp_labels: {instance: a, run: r, id: "3", kind: no_gradient, severity: warning, rank: "0", iteration: "0", node: fc.weight, source: "lib.py:9", user_source: "train.py:4"}
+            exp_annotations:
+              summary: "r: no_gradient began at fc.weight, rank 0, iteration 0"
+              description: "Source: lib.py:9. Yours: train.py:4. Incident 3 on a has the whole story."
+
+  - name: an incident that has closed alerts for ten minutes, unless it alerted while it was open
+    interval: 1m
+    input_series:
+      - {series: 'dumpwatch_closed_incident_timestamp_seconds{run="brief", kind="spike"}', values: _x4 200x30}
+      - {series: 'dumpwatch_closed_incident_timestamp_seconds{run="long", kind="spike"}', values: _x4 0x30}
+      - {series: 'dumpwatch_incident_info{run="long", id="1", kind="spike", severity="warning"}', values: 1x3 stale}
+      - {series: 'dumpwatch_incident_iteration{run="long", id="1"}', values: 9x3 stale}
+      - {series: 'dumpwatch_incident_rank{run="long", id="1"}', values: 0x3 stale}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: DumpwatchPassingIncident
+        exp_alerts:
+          - exp_labels: {run: brief, kind: spike, severity: warning}
+            exp_annotations:
+              summary: "brief: an incident of the kind spike came and went"
+              description: It has closed. The web page has its story, and marks it in the curves.
+      - {eval_time: 20m, alertname: DumpwatchPassingIncident}
+
   - name: each alert on the daemon fires for the run or host that is unwell, and not for the one that is well
     interval: 1m
     input_series:
@@ -54,6 +88,11 @@ tests:
       - {series: 'dumpwatch_state_saved{instance="ill"}', values: 0x60}
       - {series: 'dumpwatch_run_readable{run="well"}', values: 0x10 1x50}
       - {series: 'dumpwatch_run_readable{run="ill"}', values: 0x60}
+      - {series: 'dumpwatch_run_healthy{run="well"}', values: 1x60}
+      - {series: 'dumpwatch_run_healthy{run="ill"}', values: 0x60}
+      - {series: 'dumpwatch_run_healthy{run="lacks a rank"}', values: 0x60}
+      - {series: 'dumpwatch_run_healthy{run="has a fault"}', values: 0x60}
+      - {series: 'dumpwatch_incidents_open{run="has a fault", severity="warning"}', values: 1x60}
       - {series: 'dumpwatch_unreadable_files{run="well"}', values: 0x39 1 0x20}
       - {series: 'dumpwatch_unreadable_files{run="ill"}', values: 3x60}
       - {series: 'dumpwatch_backlog_files{run="well"}', values: 900000-1000x60}
@@ -72,6 +111,7 @@ tests:
           - {labels: '{alertname="DumpwatchNeedsAttention", instance="ill"}', value: 1}
           - {labels: '{alertname="DumpwatchNothingChecked", run="ill"}', value: 1}
           - {labels: '{alertname="DumpwatchUnreadableFiles", run="ill"}', value: 1}
+          - {labels: '{alertname="DumpwatchUnchecked", run="lacks a rank"}', value: 1}
           - {labels: '{alertname="DumpwatchBacklogGrowing", run="ill"}', value: 1}
           - {labels: '{alertname="DumpwatchDiskWillFill", run="ill"}', value: 1}
           - {labels: '{alertname="DumpwatchInputBound", run="ill"}', value: 1}

@@ -30,7 +30,9 @@ groups:
             rank {{ $labels.rank }}, iteration {{ $labels.iteration }}
           description: >-
             {{ with $labels.watchpoint }}Watchpoint: {{ . }}. {{ end }}{{ with $labels.cause }}Cause: {{ . }}.
-            {{ end }}{{ with $labels.source }}Source: {{ . }}. {{ end }}Incident {{ $labels.id }}
+            {{ end }}{{ with $labels.source }}Source: {{ . }}. {{ end }}{{
+            if and $labels.user_source (ne $labels.user_source $labels.source) }}Yours: {{ $labels.user_source }}.
+            {{ end }}Incident {{ $labels.id }}
             on {{ $labels.instance }} has the whole story.
 
       - alert: DumpwatchWarningIncident
@@ -39,6 +41,18 @@ groups:
         labels:
           severity: warning
         annotations: *incident
+
+      # A spike or a NaN loss may be over before either of the alerts above has fired.
+      - alert: DumpwatchPassingIncident
+        expr: |
+          max by (run, kind) (dumpwatch_closed_incident_timestamp_seconds) > time() - 600
+          unless on (run, kind)
+          max_over_time(ALERTS{alertname=~"Dumpwatch(Critical|Warning)Incident", alertstate="firing"}[15m])
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.run }}: an incident of the kind {{ $labels.kind }} came and went"
+          description: It has closed. The web page has its story, and marks it in the curves.
 
       - alert: DumpwatchDown
         expr: up{job="dumpwatch"} == 0 or absent(up{job="dumpwatch"})
@@ -66,6 +80,23 @@ groups:
         annotations:
           summary: "{{ $labels.run }}: {{ $value }} files are unreadable"
           description: They were not checked. A full disk is the usual cause. `dumpwatch status` lists them.
+
+      # Any other reason why a run with no open incident is not healthy.
+      - alert: DumpwatchUnchecked
+        expr: |
+          dumpwatch_run_healthy == 0
+          unless on (job, instance, run) (
+              dumpwatch_incidents_open{severity!="info"} > 0
+            or dumpwatch_run_readable == 0
+            or dumpwatch_unreadable_files > 0
+            or dumpwatch_backlog_files > 0
+          )
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.run }}: a part of the run is not being checked"
+          description: A rank may be missing, or a watchpoint may match nothing. `dumpwatch status` says which.
 
       - alert: DumpwatchBacklogGrowing
         expr: min_over_time(dumpwatch_backlog_files[5m]) > 1000 and deriv(dumpwatch_backlog_files[10m]) > 0

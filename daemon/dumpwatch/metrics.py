@@ -77,6 +77,8 @@ _RANK: tuple[tuple[str, str, Callable[[RankStatus], Value]], ...] = (
     ("loss", "The latest loss; absent while it is not finite.", lambda r: r.trends.loss),
     ("gradient_norm", "The latest L2 norm of all gradients, likewise.", lambda r: r.trends.gradient_norm),
     ("weight_norm", "The latest L2 norm of all weights, likewise.", lambda r: r.trends.weight_norm),
+    ("learning_rate", "The latest learning rate, where the source shows one.", lambda r: r.trends.learning_rate),
+    ("loss_scale", "The latest loss scale, where the source shows one.", lambda r: r.trends.loss_scale),
     (
         "overflow_headroom_ratio",
         "The factor by which some tensor may still grow before it overflows.",
@@ -84,7 +86,10 @@ _RANK: tuple[tuple[str, str, Callable[[RankStatus], Value]], ...] = (
     ),
 )
 
-_DESCRIBING = ("run", "id", "kind", "severity", "rank", "iteration", "node", "op_type", "cause", "source", "watchpoint")
+_DESCRIBING = (
+    *("run", "id", "kind", "severity", "rank", "iteration"),
+    *("node", "op_type", "cause", "source", "user_source", "watchpoint"),
+)
 
 
 class Collector(BaseCollector):
@@ -108,6 +113,7 @@ class Collector(BaseCollector):
         yield from _incidents(
             {run: [i for i in view.status.incidents if i.state == "open"] for run, view in runs.items()}
         )
+        yield _closed_incidents(runs)
         yield from pipeline.families({run: view.pipeline for run, view in runs.items() if view.pipeline})
 
 
@@ -151,3 +157,15 @@ def _incidents(runs: dict[str, list[Incident]]) -> Iterator[Metric]:
     yield _family("incident_iteration", "The iteration in which such an incident began.", ["run", "id"], onsets)
     ranks = [((each.run, each.id), each.rank) for each, _ in described]
     yield _family("incident_rank", "The rank on which it began.", ["run", "id"], ranks)
+
+
+def _closed_incidents(runs: dict[str, RunView]) -> Metric:
+    """A spike or a NaN loss may come and go between two scrapes."""
+    latest = {
+        (run, each.kind): each.opened_at
+        for run, view in runs.items()
+        for each in sorted(view.status.incidents, key=lambda incident: incident.opened_at)
+        if each.is_alert and each.state == "closed"
+    }
+    text = "When the latest warning or critical incident that has closed was found."
+    return _family("closed_incident_timestamp_seconds", text, ["run", "kind"], latest.items())

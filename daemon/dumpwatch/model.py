@@ -182,6 +182,8 @@ class Trends(Struct, frozen=True):
     """The least ratio of a type's largest finite value to a tensor's largest magnitude."""
     non_finite: dict[str, Sign] = {}
     """What `loss` and `gradient_norm` are, where they are None for not being finite."""
+    learning_rate: float | None = None
+    loss_scale: float | None = None
 
 
 class Checked(Struct, frozen=True):

@@ -7,6 +7,7 @@ from dumpwatch.metrics import Collector
 from dumpwatch.runs import Overview, RunView
 from tests.support.kit import ROOT
 from tests.support.live import checked
+from tests.support.logs import Writer
 
 
 def scrape(status):
@@ -34,6 +35,16 @@ def test_the_public_metrics(dump):
     text = scrape(checked(dump.root))
     assert {line.strip() for line in expected.strip().splitlines()} - set(text.splitlines()) == set()
     assert r'node="a\"\n\\b-op1"' in text
+
+
+def test_a_curve_that_is_logged_less_often_than_the_loss_keeps_its_latest_value(tmp_path):
+    writer = Writer(tmp_path / "run")
+    for first, rate in ((0, 0.5), (100, 0.25)):
+        writer.curves([first], {"loss": [2.0], "lr": [rate], "loss_scale": [512 / rate]})
+        writer.curves(range(first + 1, first + 100), {"loss": [2.0] * 99})
+    lines = scrape(checked(tmp_path / "run")).splitlines()
+    assert 'dumpwatch_learning_rate{rank="0",run="run"} 0.25' in lines
+    assert 'dumpwatch_loss_scale{rank="0",run="run"} 2048.0' in lines
 
 
 def test_the_reference_is_current(dump):

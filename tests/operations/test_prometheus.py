@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import math
 import shutil
 import subprocess
 import threading
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 from tests.support.kit import ROOT, Daemon, free_port, require, until
+from tests.support.logs import Writer
 
 SHIPPED = ROOT / "config/prometheus"
 
@@ -68,7 +70,9 @@ def test_promtool_accepts_the_rules_and_their_tests():
 def test_a_diverging_run_reaches_the_webhook_and_fills_the_dashboard(samples, tmp_path):
     root = shutil.copytree(samples("mindspore") / "diverge_ms210", tmp_path / "llama")
     healthy = samples("mindspore") / "train_eval_ms210"
-    with Daemon(tmp_path / "state", root, healthy) as daemon, monitoring(tmp_path, daemon) as (alerts, query):
+    curves = {"loss": [2, math.nan, 2, 2], "lr": [0.5] * 4, "loss_scale": [1024] * 4}
+    Writer(logged := tmp_path / "logged").curves(range(4), curves)
+    with Daemon(tmp_path / "state", root, healthy, logged) as daemon, monitoring(tmp_path, daemon) as (alerts, query):
 
         def count_rows():
             now = time.time()
@@ -78,9 +82,11 @@ def test_a_diverging_run_reaches_the_webhook_and_fills_the_dashboard(samples, tm
             counters = {"version": 1, "time": now, "ops": [stage]}
             (root / ".counters").write_text(json.dumps(counters))
             (root / ".counters").rename(root / "pipeline_counters_0.json")
-            return alerts
+            return len({each["labels"]["run"] for each in alerts}) == 2
 
-        (alert,) = until(count_rows, 120)
+        until(count_rows, 120)
+        alert, passing = sorted(alerts, key=lambda each: each["labels"]["run"])
+        assert passing["annotations"]["summary"] == "logged: an incident of the kind non_finite came and went"
         assert alert["labels"]["alertname"] == "DumpwatchCriticalIncident"
         assert alert["annotations"]["summary"].endswith("MSELoss_Square-op0, rank 0, iteration 3")
         subprocess.run(["promtool", "check", "metrics"], input=daemon.get("/metrics").content, check=True)

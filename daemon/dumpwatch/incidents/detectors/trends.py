@@ -36,7 +36,14 @@ def advance(last: Trends, frame: Frame) -> Trends:
         _finite(frame.weight_norm) if frame.values.max(initial=-1) >= 0 else last.weight_norm,
         headroom,
         non_finite,
+        _latest(frame, "rate", last.learning_rate),
+        _latest(frame, "scale", last.loss_scale),
     )
+
+
+def _latest(frame: Frame, curve: str, last: float | None) -> float | None:
+    """A log may show a curve less often than the loss, and so only in the steps that were skimmed."""
+    return next(filter(math.isfinite, reversed(frame.curve[curve].tolist())), last)
 
 
 def _sign(frame: Frame, curve: str) -> Sign | None:
