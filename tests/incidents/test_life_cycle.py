@@ -370,7 +370,9 @@ def test_a_spike_on_all_ranks_is_named_for_the_rank_whose_batch_brought_it():
     court = Court()
     for n in range(9):
         for rank in range(3):
-            court.settle(n, *rectified(n, 1e5 if n == 8 else 1, 300 if (n, rank) == (8, 2) else 1), rank=rank)
+            court.settle(
+                n, *rectified(n, 1e5 if n == 8 else 1, 300 if (n, rank) == (8, 2) else 1 + rank / 8), rank=rank
+            )
     assert gist(court.stored) == [("spike", "warning", 2, 8, "inputs0", None)]
 
 

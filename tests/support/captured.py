@@ -58,20 +58,21 @@ class Server:
     """Forks each job from one process that has imported the framework. The jobs import from `shared` too."""
 
     def __init__(self, python=TORCH_PYTHON, framework="torch", shared=JOBS):
-        environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": f"{ROOT / 'daemon'}:{shared}"}
+        environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": f"{ROOT / 'daemon'}:{shared}:{ROOT}"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([python, JOBS / "server.py", framework], env=environment, **pipes)
 
-    def run(self, folder, script, *arguments, captured=True, trace=""):
-        """`script` is a path, or one below the jobs' folder."""
+    def run(self, folder, script, *arguments, captured=True, trace="", imports=()):
+        """`script` is a path, or one below the jobs' folder. `imports` stay for all later jobs."""
         folder.mkdir(parents=True, exist_ok=True)
         text = (JOBS / script).read_text()
+        slow = [module for name, module in _SLOW_IMPORTS.items() if re.search(f"(import|from) {name}", text)]
         request = {
             "argv": list(map(str, (JOBS / script, *arguments))),
             "folder": str(folder),
             "capture": captured and "run",
             "trace": trace,
-            "imports": [module for name, module in _SLOW_IMPORTS.items() if re.search(f"(import|from) {name}", text)],
+            "imports": [*slow, *imports],
         }
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return Job(folder, int(self._process.stdout.readline()))

@@ -10,7 +10,7 @@ from dumpwatch.graph.model_graph import Capabilities, Landmarks
 from dumpwatch.incidents.detectors import Detectors, parse
 from dumpwatch.incidents.detectors.frame import Index
 from dumpwatch.model import Layout, Tensor
-from dumpwatch.roles import Frame
+from dumpwatch.roles import BACKWARD, Frame
 
 WEIGHTS = ("first", "gain", "last")
 
@@ -26,7 +26,7 @@ class Stage:
 
     def __init__(self, settings=None, reported=False):
         self.catalog, self.version, self.reported = table.Catalog(), 0, reported
-        self.calls = Calls(self.catalog)
+        self._calls = Calls(self.catalog)
         self.detectors = Detectors(Index(self.catalog), self, parse(settings or {}))
         self.role, self.ids = [], {}
         self.steps, self.iterations, self.values = [], {}, {}
@@ -48,6 +48,10 @@ class Stage:
         self.role.append(role)
         self.version += 1
 
+    @property
+    def calls(self):
+        return self._calls.catch_up()
+
     def of(self, rank):
         return self
 
@@ -66,6 +70,21 @@ class Stage:
 
     def is_operator(self, tensor):
         return self.catalog.tensors[tensor].op_type != "Parameter"
+
+    def marks(self, rows):
+        return np.where(self.roles()[rows["tensor"]] == Role.GRADIENT, BACKWARD, 0)
+
+    def is_container(self, tensor):
+        return False
+
+    def computed_in(self, tensor):
+        return None
+
+    def enclosing(self, tensor):
+        return None
+
+    def facts(self, fact):
+        return []
 
     def landmarks(self):
         return Landmarks(self.weights(), self.loss(), None)

@@ -22,6 +22,8 @@ BATCH_FINGERPRINT = _fact("batch_fingerprint")
 BATCH_RECEIVED = _fact("batch_received")
 MICRO_BATCHES = _fact("micro_batches")
 TRAINING_MODE = _fact("training_mode")
+TRAINED_IN_EVAL = _fact("trained_in_eval")
+DATA_PARALLEL = _fact("data_parallel")
 EVALUATIONS = _fact("evaluations")
 
 

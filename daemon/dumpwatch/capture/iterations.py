@@ -37,15 +37,20 @@ class Iterations:
         """Steps that this launch has ended."""
         self.has_begun = False
         self.is_urgent = False
+        self._extra_survey = -1
         self.held_lines: set[Stack] = set()
         """While there are any, the steps are not written. They name the backward passes of those steps."""
         self._ended: collections.deque[tuple[Step, bool]] = collections.deque()
 
     @property
     def is_survey(self) -> bool:
-        return (
-            self.done < FIRST_SURVEYS or self.number % (SHORT_PERIOD if self.done < EARLY_STEPS else LONG_PERIOD) == 0
-        )
+        period = SHORT_PERIOD if self.done < EARLY_STEPS else LONG_PERIOD
+        return self.done < FIRST_SURVEYS or self.number % period == 0 or self.number == self._extra_survey
+
+    def survey_soon(self) -> None:
+        """The step in the making may have begun, so it is the one after it."""
+        if self._extra_survey < self.number:
+            self._extra_survey = self.number + 1
 
     @property
     def shows_weights(self) -> bool:

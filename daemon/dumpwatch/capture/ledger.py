@@ -73,10 +73,15 @@ class Ledger:
         self._iterations.step.add(Place.GRADIENTS, group.gradients[::-1], NORM, self.last.true_norms(group)[::-1])
         return True
 
-    def note_modes(self, is_training: bool | None) -> None:
+    def note_modes(self, is_training: bool | None, in_eval: int = 0) -> None:
+        """`in_eval` counts the outermost modules that have trainable weights, and ran in eval mode."""
         step = self._iterations.step
         if is_training is not None:
             step.facts[facts.TRAINING_MODE] = is_training
+        if in_eval:
+            step.facts[facts.TRAINED_IN_EVAL] = max(in_eval, step.facts.get(facts.TRAINED_IN_EVAL, 0))
+        if self._iterations.is_survey and any(model.splits_data for model in self._weights.models):
+            step.facts[facts.DATA_PARALLEL] = 1
         for model in self._weights.models:
             step.facts[facts.of_model("modal_modules_in_eval", model.name)] = model.in_eval_mode(modal=True)
             if self._iterations.is_survey:

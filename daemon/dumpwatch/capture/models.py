@@ -34,6 +34,8 @@ class Model(abc.ABC):
         self.communicates = False
         """Whether its passes run collectives, so that no rank can run them alone."""
         self.is_sharded = False
+        self.splits_data = False
+        """Whether it is sharded only to save memory, so that each rank is meant to have batches of its own."""
         self.root = weakref.ref(root)
         self.refresh()
 

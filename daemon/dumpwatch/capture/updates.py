@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from array import array
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ SAMPLED_ELEMENTS = 2048
 LEAP = 0.02
 """The weights' norms are also written in a step that changes them by this share, taken together."""
 MAX_BLAMED = 4
+SWELLING = 1.25
+"""A matrix that has grown so much calls for a survey, since what it computes may run away before the next is due."""
 
 
 class Cause(NamedTuple):
@@ -44,7 +47,7 @@ class Update:
     """Made just before one group's weights change."""
 
     def __init__(self, iterations: Iterations, group: Group, cause: Cause) -> None:
-        self._step, self.group, self._cause = iterations.step, group, cause
+        self._iterations, self._step, self.group, self._cause = iterations, iterations.step, group, cause
         self._shows_weights, surveys = iterations.shows_weights, iterations.is_survey
         self._measure, sampled = group.measure, group.tensors if surveys and not cause.is_past else []
         self._before = self._measure.samples_of(sampled, SAMPLED_ELEMENTS, group.dtypes is not None)
@@ -108,9 +111,19 @@ class Update:
         earlier, group.norms = group.norms or norms, norms
         if self._shows_weights or not math.dist(norms, earlier) <= LEAP * math.hypot(*earlier):
             step.add(Place.WEIGHTS, values, NORM, norms)
+        self._watch_for_swelling(norms)
         if self._shares:
             step.add(Place.FACTS, group.changes, NORM, self._sizes())
         return bool(new)
+
+    def _watch_for_swelling(self, norms: array[float]) -> None:
+        """The limits only rise, so that weights which start near zero cause few surveys, and soon none."""
+        group = self.group
+        if not group.limits:
+            group.limits = [SWELLING * n if len(each.shape) > 1 else math.inf for each, n in zip(group.values, norms)]
+        elif any(map(operator.gt, norms, group.limits)):
+            group.limits = [max(limit, SWELLING * norm) for limit, norm in zip(group.limits, norms)]
+            self._iterations.survey_soon()
 
     def _sizes(self) -> array[float]:
         """The norm of each weight's update, as its sample suggests."""

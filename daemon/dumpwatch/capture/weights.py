@@ -15,6 +15,9 @@ from .models import REGISTERED, Model
 from .records import Key, Series
 from .trace import Trace
 
+UNNAMED = "parameter_"
+"""Begins the name of a weight that no known module has."""
+
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
@@ -41,6 +44,8 @@ class Group:
         """None unless all the tensors are ordinary ones."""
         self.norms: array[float] | None = None
         """After the last update."""
+        self.limits: list[float] = []
+        """The norms past which a weight has grown markedly."""
         self.values: tuple[Series, ...] = ()
         self.gradients: tuple[Series, ...] = ()
         self.changes: tuple[Series, ...] = ()
@@ -151,7 +156,7 @@ class Weights:
         for model in self.models:
             yield from model.tensors("_parameters")
         others = [*itertools.chain(*map(parameters_of, self.optimizers)), *(each() for each in self._loose)]
-        yield from ((f"parameter_{at}", each) for at, each in enumerate(others) if each is not None)
+        yield from ((f"{UNNAMED}{at}", each) for at, each in enumerate(others) if each is not None)
 
     def _build(self) -> None:
         # Of two optimizers with the same weights, the later one replaces the earlier, or is wrapped by it.

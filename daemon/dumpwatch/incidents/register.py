@@ -158,7 +158,9 @@ def _is_revised(known: Incident, case: Case) -> bool:
     incident = case.incident
     if known.execution != incident.execution or known.watchpoint != incident.watchpoint or not _can_be_revised(known):
         return False
-    if not any(member.kind == known.kind for member in case.members) and _is_alarm(known):
+    # A launch that was judged before all of the one before it may turn out to have an earlier fault of another kind.
+    explains = known.state == "closed" and incident.iteration < known.iteration
+    if not (explains or any(member.kind == known.kind for member in case.members)) and _is_alarm(known):
         return False
     if known.state == "closed" and _is_alarm(known) != _is_alarm(incident):
         return False

@@ -212,7 +212,7 @@ def by_hand():
 
 def closure():
     model = Net().eval()
-    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.02, max_iter=3)
     for x, gain, y in batches():
 
         def evaluate(x=x, gain=gain, y=y):

@@ -14,7 +14,7 @@ from ..outputs import Outputs
 from ..records import Key, Series
 from ..stacks import place
 from .gate import GATE, NOTHING, Interest
-from .measure import TENSORS, Tensor, elements_of
+from .measure import TENSORS, Tensor, elements_of, shape_of
 from .tracer import STACKS
 
 MAX_BLOCKS = 64
@@ -42,7 +42,7 @@ class TorchOutputs(Outputs):
                 node = f"{path}/{name}@{place(STACKS.here())}".lstrip("/")
                 if self._is_due(node, False):
                     self._add(Key(name, node), result, {"role": "activation", "module": path or None})
-        elif name in ATTENTION and (name != "softmax" or _attends(module)):
+        elif name in ATTENTION and (name != "softmax" or _attends(module) or _is_square(result)):
             node = f"{path}/attention_logits".lstrip("/")
             if self._is_due(node, True) and (logits := _logits(name, args, kwargs)) is not None:
                 about = {"role": "activation", "fact": "attention_logits", "module": path or None}
@@ -66,6 +66,12 @@ class TorchOutputs(Outputs):
 
 def _attends(module: Module | None) -> bool:
     return any(word in name.lower() for name in kinds_of(module) for word in ("attention", "attn"))
+
+
+def _is_square(weights: Any) -> bool:
+    """As self-attention's are, whatever its module is called."""
+    shape = shape_of(weights) if isinstance(weights, torch.Tensor) else ()
+    return len(shape) > 2 and shape[-1] == shape[-2]
 
 
 def _logits(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -27,6 +27,8 @@ from .tape import STAND_INS, Call, Given, Open, Tape
 from .tracer import STACKS, Tracer, narrows
 
 MAX_FINGERPRINTS = 3
+MAX_COUNTED = 8
+"""A collective of so few elements passes on a loss or a count, and no part of the computation."""
 MAX_COPIES = 4
 MAX_COPIED_BYTES = 4 << 20
 """In one step, of the given tensors that the job changes in place."""
@@ -68,8 +70,10 @@ class Forward:
         self.has_compiled = False
         """Whether compiled code ran in this pass. A live trace shows only its inputs and results."""
         self.has_received = False
-        """Whether another rank has sent something outside all modules, such as the batch."""
+        """Whether another rank has sent the batch, or its share of a layer's result."""
         self.evaluations = 0
+        self.in_eval: set[int] = set()
+        """The ids of this pass's outermost modules that have trainable weights, and were last called in eval mode."""
         self._is_sampling = False
         self._writes_inputs: ByIdentity[bool] = ByIdentity()
         self._copies = 0
@@ -88,7 +92,7 @@ class Forward:
         now = time.monotonic()
         self._allowance = min(FREE_OPERATORS, self._allowance + (now - self._allowed_at) * OPERATORS_A_SECOND + 20)
         self._allowed_at, self._between, self._copies = now, True, 0
-        self.samples, self.is_reduced, self.has_compiled = [], False, False
+        self.samples, self.is_reduced, self.has_compiled, self.in_eval = [], False, False, set()
         GATE.tapes = self._allowance > 0 or not may_sleep
 
     def look_again(self) -> None:
@@ -100,7 +104,9 @@ class Forward:
     def collective(self, name: str, tensors: list[Tensor]) -> None:
         """One of the job's own is about to fill these. It is never run again, so they count as given."""
         if self.open and self.open.module:
-            self.models.of(self.open.module()).communicates = True
+            model = self.models.of(self.open.module())
+            model.communicates = True
+            self.has_received |= not model.splits_data and any(each.numel() > MAX_COUNTED for each in tensors)
         self.has_received |= not GATE.depth and "reduce" not in name and "gather" not in name
         for tensor in tensors:
             self.tape.forget(tensor)
@@ -150,6 +156,8 @@ class Forward:
         interest = NOTHING
         if trains:
             surveys = self._begin_training(module if scope.has_weights else None, tensors)
+            if scope.trains and (self.in_eval or not module.training):
+                self._note_mode(module)
             if scope.has_weights or module._modules or self.models.knows(module):
                 interest = self.outputs.watch(self.models.of(module), surveys)
         begun = None
@@ -164,6 +172,13 @@ class Forward:
         scope.after_call()
         if begun and begun.call.changed:
             self._writes_inputs.put(module, True)
+
+    def _note_mode(self, module: Module) -> None:
+        """An earlier call in eval mode that no backward pass has followed was a validation that kept its graph."""
+        self.evaluations += id(module) in self.in_eval
+        self.in_eval.discard(id(module))
+        if not module.training and any(each.requires_grad for each in module.parameters()):
+            self.in_eval.add(id(module))
 
     def _watched_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps:
         tracer, samples = self.tracer, self._is_sampling and not GATE.replays

@@ -236,7 +236,7 @@ class Loop:
             self.iterations.begin_launch(*_rank_and_ranks())
         if not phase.passes:
             weights.update()
-            self._ledger.note_modes(self._is_training())
+            self._ledger.note_modes(self._is_training(), len(forward.in_eval))
         groups = weights.groups if differentiated else []
         each = Pass(target, roots, groups, weights.statistics, forward.outputs.take(), self.scale)
         each.is_traced, each.has_compiled, each.samples = (

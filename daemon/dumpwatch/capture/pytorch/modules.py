@@ -15,7 +15,8 @@ from ..session import Unsupported
 
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "FullyShardedDataParallel"}
 _WRAPPERS |= {"CheckpointWrapper", "OffloadWrapper", "_FabricModule"}
-_SHARDED = {"FSDPModule", "FullyShardedDataParallel", "DTensor", "ShardedTensor"}
+_FSDP = {"FSDPModule", "FullyShardedDataParallel"}
+_SHARDED = _FSDP | {"DTensor", "ShardedTensor"}
 _COMMUNICATING = _SHARDED | {"SyncBatchNorm", "DDP"}
 _MODAL = {"_DropoutNd", "_BatchNorm", "MultiheadAttention", "RNNBase"}
 
@@ -68,4 +69,8 @@ class TorchModel(Model):
         if "DeepSpeedEngine" in kinds:
             raise Unsupported("DeepSpeed keeps the gradients to itself")
         self.is_sharded = bool(kinds & _SHARDED)
+        if kinds & _FSDP:
+            # The newer FSDP has one axis of a mesh, and the older none. Any other is tensor parallelism.
+            axes = (len(getattr(each, "placements", ())) for _, each in self.tensors("_parameters"))
+            self.splits_data = max(axes, default=0) <= ("FSDPModule" in kinds)
         self.communicates |= bool(kinds & _COMMUNICATING) and torch.distributed.is_initialized()

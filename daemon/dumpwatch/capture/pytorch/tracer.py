@@ -19,7 +19,7 @@ from ..models import Models, join
 from ..records import Key
 from ..stacks import Stacks
 from ..trace import Site, Trace, Value, scalars_among
-from ..weights import weight_key
+from ..weights import UNNAMED, weight_key
 from . import measure
 from .gate import GATE, Steps
 from .measure import TENSORS, Tensor, address_of, version
@@ -259,13 +259,16 @@ class Tracer:
         return self._name_of(self.original(tensor))
 
     def _name_of(self, tensor: Tensor) -> str | None:
-        if (name := self._names.get(id(tensor))) is None:
-            # A sharded model gives its modules other weights for the time of a call.
+        if (name := self._names.get(id(tensor))) is None or name.startswith(UNNAMED):
+            # A sharded model gives its modules other weights for the time of a call. And a trace may begin before
+            # the first module has run, when only the optimizer knows the weights.
             for path, module in reversed(self._modules):
                 for own, each in (*module._parameters.items(), *module._buffers.items()):
                     if each is tensor:
                         name = join(path, own)
-                        return self._names.setdefault(id(each), name) if type(each) is torch.nn.Parameter else name
+                        if type(each) is torch.nn.Parameter:
+                            self._names[id(each)] = name
+                        return name
         return name
 
     def _measure_result(self, tensor: Tensor, read: list[tuple[Tensor, int]], inputs: list[Value]) -> Value:

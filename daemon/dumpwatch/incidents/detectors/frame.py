@@ -1,8 +1,10 @@
 """A step as the detectors see it: the graph's answers as arrays, and the rows that they point to."""
 
 import math
+import zlib
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,7 @@ from dumpwatch.graph.model_graph import Landmarks
 from dumpwatch.graph.operators import plain
 from dumpwatch.incidents.detectors import points
 from dumpwatch.model import Incident, Observation, Tensor
+from dumpwatch.roles import Fact
 from dumpwatch.stats.dtypes import LARGEST
 from dumpwatch.table import Catalog, Points, Step
 
@@ -22,10 +25,19 @@ Ids = NDArray[np.intp]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+T = TypeVar("T")
+
 NO_IDS: Ids = np.zeros(0, np.intp)
 
 FLOWING = (Role.BATCH, Role.WEIGHT, Role.ACTIVATION, Role.LOSS, Role.GRADIENT)
 RECTIFIERS = frozenset(["relu", "relu6", "inplacerelu", "gelu", "fastgelu", "silu", "hswish", "hardswish"])
+RECTIFIERS |= {f"{name}activation" for name in ("gelu", "newgelu", "fastgelu", "quickgelu", "silu")}
+STEP_FACTS = (
+    *(Fact.APPLIED, Fact.SKIPPED, Fact.OPTIMIZER_STEPS, Fact.MICRO_BATCHES, Fact.CARRIED_GRADIENT, Fact.CHECKPOINT),
+    *(Fact.BATCH_FINGERPRINT, Fact.BATCH_RECEIVED, Fact.DATA_PARALLEL),
+    *(Fact.TRAINING_MODE, Fact.TRAINED_IN_EVAL, Fact.MODAL_MODULES_IN_EVAL, Fact.EVALUATIONS),
+)
+"""Those of which a step has a few rows, however large the model."""
 
 
 def is_result(graph: Graph, number: int) -> bool:
@@ -87,6 +99,19 @@ class Parts:
         self.loss = self.landmarks.loss
         singles = (self.loss, self.landmarks.scale, self.landmarks.gradient_norm, self.landmarks.rate)
         self.singles = [-1 if number is None else number for number in (*singles, *self.landmarks.more_losses)]
+        self.facts = {} if logged else {number: fact for fact in STEP_FACTS for number in graph.facts(fact)}
+        self.is_fact: Mask = np.zeros(max(self.facts, default=-1) + 2, np.bool_)
+        """By tensor. The last element stands for all later ones."""
+        self.is_fact[list(self.facts)] = True
+        self.derived: dict[object, Any] = {}
+        """What `Frame.once` has worked out."""
+
+
+class WeightPrint(NamedTuple):
+    """Checksums of the trained weights that a step shows."""
+
+    which: int
+    values: int
 
 
 class Frame:
@@ -133,6 +158,45 @@ class Frame:
             self.values[masks & ~parts.trained] = -1
             self.ruined = bool(self.non_finite[self.loss_row] or self.non_finite[self.values].any())
             self.overflowed = bool(self.non_finite[self.gradients].any())
+
+    def once(self, derive: Callable[["Frame"], T]) -> T:
+        """What a detector works out from the graph, kept until that changes."""
+        if derive not in self.parts.derived:
+            self.parts.derived[derive] = derive(self)
+        return self.parts.derived[derive]  # type: ignore[no-any-return]
+
+    def places(self, ids: Ids) -> Ids:
+        """The last row of each of these tensors."""
+        scratch, tensors = self.index.places, self.rows["tensor"].astype(np.intp)
+        scratch[tensors] = np.arange(len(tensors))
+        found = scratch[ids]
+        scratch[tensors] = -1
+        return found
+
+    @cached_property
+    def facts(self) -> dict[Fact, dict[int, float]]:
+        """What the step states of itself: for each of `STEP_FACTS` that it has, the values by their rows, in order."""
+        found: dict[Fact, dict[int, float]] = {}
+        if self.parts.facts:
+            tensors = self.rows["tensor"]
+            places = self.parts.is_fact.take(tensors, mode="clip").nonzero()[0]
+            columns = (places, tensors[places], self.rows["max"][places])
+            for place, tensor, value in zip(*(column.tolist() for column in columns), strict=True):
+                found.setdefault(self.parts.facts[tensor], {})[place] = value
+        return found
+
+    def total(self, fact: Fact) -> float:
+        """The sum of a fact's values, which is 0 if the step has none."""
+        return sum(self.facts[fact].values()) if fact in self.facts else 0
+
+    @cached_property
+    def weight_print(self) -> WeightPrint | None:
+        shown = self.parts.trained & (self.values >= 0)
+        if not shown.any():
+            return None
+        # float32 hides that sums differ in their last bits between the machines of a cluster.
+        values = self.weight_statistics[:, shown].astype(np.float32)
+        return WeightPrint(zlib.crc32(self.parts.weights[shown].tobytes()), zlib.crc32(values.tobytes()))
 
     @cached_property
     def loss(self) -> float:
@@ -210,6 +274,12 @@ class Frame:
     def name(self, place: int) -> str:
         tensor = self.tensor(place)
         return f"{tensor.node} ({tensor.label})" if tensor.label else tensor.node
+
+    def called(self, place: int) -> str:
+        """The node of a row. One that is only numbered, as in a `Sequential`, has its type with it."""
+        tensor = self.tensor(place)
+        is_vague = tensor.node.rpartition(".")[2].isdigit() and plain(tensor.op_type) not in plain(tensor.node)
+        return f"{tensor.op_type} {tensor.node}" if is_vague else tensor.node
 
     def observe(self, *places: int) -> tuple[Observation, ...]:
         return tuple(table.observe(self.index.catalog, self.step, place) for place in places if place >= 0)

@@ -81,6 +81,9 @@ class Streaks(Struct):
         length[right] = 0
         return (length >= allowed) & (sound >= history)  # type: ignore[no-any-return]
 
+    def sound_steps(self) -> Floats:
+        return self.ledger.lines(self.ledger.ids, 5)[2]  # type: ignore[no-any-return]
+
     def backdate(self, which: Mask, iteration: int) -> None:
         self.ledger.lines(self.ledger.ids, 5)[3, which] = iteration
 

@@ -77,6 +77,7 @@ class Told(Struct, kw_only=True):
 class SpikeState(State, kw_only=True):
     loss: Spikes = field(default_factory=Spikes)
     loss_tensor: int | None = None
+    loss_factor: float = 1.0
     earlier: Spikes | None = None
     """An earlier launch's loss, until this one's first point shows whether it resumes."""
     gradients: Signal = field(default_factory=Signal)
@@ -123,7 +124,9 @@ class Spike(Detector[SpikeLimits, SpikeState]):
         iterations, losses, _, rates = frame.lines
         if not losses:
             return []
-        if state.loss_tensor != frame.parts.loss:  # the graph has learnt better, perhaps of a loss scale
+        # The graph has learnt better, perhaps of a loss scale, or that each step is one micro-batch.
+        if (state.loss_tensor, state.loss_factor) != (frame.parts.loss, frame.parts.landmarks.loss_factor):
+            state.loss_factor = frame.parts.landmarks.loss_factor
             if state.loss.spike and state.loss.spike.confirmed:
                 state.close()
             state.loss_tensor, state.loss, state.earlier = frame.parts.loss, Spikes(), None

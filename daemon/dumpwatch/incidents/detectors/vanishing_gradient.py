@@ -9,6 +9,7 @@ from dumpwatch.graph.operators import plain
 from dumpwatch.incidents.detectors.detector import Detector, Factor, PatientLimits, State, Steps
 from dumpwatch.incidents.detectors.frame import Floats, Frame, is_result
 from dumpwatch.incidents.detectors.memory import Ledger, Streaks
+from dumpwatch.roles import Fact
 
 NOISE = 1e-5
 """A gradient this far below the largest is rounding noise, like that of a bias which a normalisation cancels."""
@@ -30,6 +31,7 @@ class VanishingGradientState(State, kw_only=True):
     """A moving geometric mean of each gradient's magnitude, and the tensor it is taken from."""
     loss: float = 0.0
     """A moving geometric mean of the loss."""
+    layers_in_eval: float = 0
 
 
 class VanishingGradient(Detector[VanishingGradientLimits, VanishingGradientState]):
@@ -45,6 +47,9 @@ class VanishingGradient(Detector[VanishingGradientLimits, VanishingGradientState
         # The graph may find a better tensor for a gradient, such as one without the loss scale.
         usual[source != frame.parts.gradients] = 0
         source[:] = frame.parts.gradients
+        if (in_eval := frame.total(Fact.MODAL_MODULES_IN_EVAL)) < state.layers_in_eval:
+            usual[:] = 0  # a batch norm that is back in train mode cancels the gradient of the bias before it
+        state.layers_in_eval = in_eval
         if not state.is_open:
             # A long fall that never became deep enough is the new normal.
             usual[(state.streaks.lengths(ids) > 4 * limits.patience) & (now > 0)] = 0
