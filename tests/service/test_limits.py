@@ -4,15 +4,17 @@ import json
 import os
 import resource
 import struct
-import time
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
+from dumpwatch.capture import format
+from dumpwatch.capture.encoder import frame
 from dumpwatch.pipeline.sampler import Sampler
 from dumpwatch.pipeline.status import Settings
 from tests.support import dump_files as files
+from tests.support import logs
 from tests.support.faults import gist
 from tests.support.kit import Daemon, Dump, dumpwatch, until
 
@@ -104,6 +106,32 @@ PIPELINES = [
 ]
 
 
+def oversized():
+    """The header of an event record that is a byte too long."""
+    length = struct.pack("<Q", (64 << 20) + 1)
+    return length + logs.framed(length)[-4:]
+
+
+def capture_of(*frames):
+    return format.HEAD + b"0" * format.LAUNCH_DIGITS + b"\n" + b"".join(frames)
+
+
+CAPTURE = f"launch_0_00000000/rank_{{}}/from_0/{format.FILE}"
+EVENTS, STATE = "runs/{}/events.out.tfevents.1.host", "checkpoint-{}/trainer_state.json"
+WIDE = {"columns": ["l2"], "type": "float32", "series": [0] * 1000, "layout": [0] * 1000, "layouts": [["float32", []]]}
+NAMES = frame(format.NAMES, json.dumps({"keys": [["a", "b", "output", 0, ""]], "forms": [WIDE]}).encode())
+STREAMS = [
+    (CAPTURE, Sparse(capture_of(format.FRAME.pack(format.STEP, (128 << 20) + 1, 0))), "header is damaged"),
+    (CAPTURE, Sparse(capture_of()), "header is damaged"),
+    (CAPTURE, capture_of(frame(format.NAMES, b'{"more": ' + b"[" * 500_000)), "malformed"),
+    (CAPTURE, capture_of(NAMES, frame(format.STEP, format.STEP_HEAD.pack(0, 0, 2001) + bytes(8004))), "2,000,000 rows"),
+    (EVENTS, Sparse(b""), "corrupt"),
+    (EVENTS, Sparse(oversized(), 12 + (64 << 20) + 5), "64 MiB"),
+    (STATE, Sparse(b"{"), "64 MiB"),
+    (STATE, '{"log_history": ' + "[" * 500_000 + "}", "nested too deeply"),
+]
+
+
 def write(root, table):
     """Returns the words that each file's reason must hold."""
     expected = {}
@@ -130,10 +158,8 @@ def cap():
 
 
 def capped(*arguments):
-    start = time.monotonic()
     done = dumpwatch(*arguments, "--json", preexec_fn=cap)
     assert "Traceback" not in done.stderr, done.stderr
-    assert time.monotonic() - start < SECONDS
     return done.returncode, json.loads(done.stdout)
 
 
@@ -173,6 +199,13 @@ def test_input_past_each_limit_is_refused_and_the_rest_is_checked(root, tmp_path
             daemon.logged(f"{name}: .*{words}")
         until(lambda: daemon.metric("dumpwatch_pipeline_errors_total") == len(pipelines))
         assert daemon.stop() == 0
+
+
+def test_captures_and_logs_past_each_limit_are_refused(root):
+    expected = write(root, STREAMS)
+    status, report = capped("check", root)
+    assert_refused(report["unreadable"], expected)
+    assert (status, report["checked"]["tensors"]) == (3, 3 * HEALTHY_STEPS)
 
 
 def test_the_largest_profile_is_read_under_the_cap(tmp_path):

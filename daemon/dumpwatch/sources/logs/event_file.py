@@ -80,14 +80,17 @@ def read(path: str, offset: int, size: int, wanted: int, tags: TagTable) -> Chun
         left = max(min(files.stamp(file.fileno()).size, size) - offset, 0)
         data = os.pread(file.fileno(), min(max(wanted * BYTES_PER_VALUE, _LEAST_READ), left), offset)
         events, values = _parse(data, wanted, fields, tags)
-        if not events.done and len(data) < events.needed <= min(left, MAX_RECORD_BYTES):
+        if events.lost and not events.done and len(data) < left:  # the search for a record ends at the limit of one
+            data = os.pread(file.fileno(), min(MAX_RECORD_BYTES + 2 * HEADER_BYTES, left), offset)
+            events, values = _parse(data, wanted, fields, tags)
+        elif not events.done and len(data) < events.needed <= min(left, MAX_RECORD_BYTES):
             data = os.pread(file.fileno(), events.needed, offset)
             events, values = _parse(data, wanted, fields, tags)
     values["offset"] += offset
     end, has_all = offset + events.done, len(data) >= left
     fault = f"the record at byte {offset + events.corrupt:,} is corrupt" if events.corrupt >= 0 else None
-    if events.lost and not has_all:
-        return Chunk(values, offset + len(data) - HEADER_BYTES + 1, True, fault, None)
+    if events.lost and events.done and not has_all:
+        return Chunk(values, end, True, fault if events.corrupt < events.done else None, None)
     if events.lost:
         # A network file system may show zeros in place of bytes that are still on their way.
         rest = f"from byte {end:,} on it holds no sound record, so it is corrupt or no event file"
