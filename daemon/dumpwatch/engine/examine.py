@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 from msgspec import Struct
@@ -97,23 +98,22 @@ class Examiner(Struct):
 
     def _measure(self, pieces: list[_Piece]) -> list[Rows]:
         """Each piece's rows with their statistics. Problems and answers go into the pieces."""
+        files = list(chain.from_iterable(piece.segment.files for piece in pieces))
+        if not any(files):
+            return [piece.segment.rows for piece in pieces]
         rows = table.join(piece.segment.rows for piece in pieces)
-        files = [file for piece in pieces for file in piece.segment.files]
         ends = np.cumsum([len(piece.segment.rows) for piece in pieces])
         starts = [0, *ends[:-1].tolist()]
-        if any(files):
-            finished = np.ones(len(rows), bool)
-            finished[ends - 1] = [self._is_finished(piece) for piece in pieces]
-            asks = {
-                start + i: ask for start, piece in zip(starts, pieces, strict=True) for i, ask in piece.asks.items()
-            }
-            problems, answers = fill_in(Job(files, rows, finished, asks), self.measure, self.store.catalog)
-            for place, problem in problems.items():
-                owner = bisect.bisect_right(starts, place) - 1
-                pieces[owner].problems[place - starts[owner]] = problem
-            for place, answer in answers.items():
-                owner = bisect.bisect_right(starts, place) - 1
-                pieces[owner].answers[place - starts[owner]] = answer
+        finished = np.ones(len(rows), bool)
+        finished[ends - 1] = [self._is_finished(piece) for piece in pieces]
+        asks = {start + i: ask for start, piece in zip(starts, pieces, strict=True) for i, ask in piece.asks.items()}
+        problems, answers = fill_in(Job(files, rows, finished, asks), self.measure, self.store.catalog)
+        for place, problem in problems.items():
+            owner = bisect.bisect_right(starts, place) - 1
+            pieces[owner].problems[place - starts[owner]] = problem
+        for place, answer in answers.items():
+            owner = bisect.bisect_right(starts, place) - 1
+            pieces[owner].answers[place - starts[owner]] = answer
         return [table.join([rows[start:end]]) for start, end in zip(starts, ends, strict=True)]
 
     def _is_finished(self, piece: _Piece) -> bool:

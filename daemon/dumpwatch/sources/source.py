@@ -104,8 +104,7 @@ class Source(Protocol):
     skimmable: bool = False
     """Whether every row of its streams is a single number, made by `table.of_numbers`."""
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader | None:
         """For files that each belong to one step. `folder` is an absolute path."""

@@ -128,7 +128,9 @@ class Database:
     def _open(self, corrupt: Exception | None = None) -> None:
         self.problem = None
         if not self._file:
-            self._connection = _create(_connect(""))
+            self._connection = _connect("")
+            self._connection.executescript("PRAGMA page_size = 32768; PRAGMA journal_mode = MEMORY;")
+            _create(self._connection)
             return None
         try:
             if corrupt:

@@ -95,7 +95,7 @@ def cut(records: Records, wanted: NDArray[np.bool_], place: Place) -> list[Segme
 
 def cut_stretch(stretch: Stretch, shown: NDArray[np.bool_], place: Place) -> list[Segment]:
     """The steps of a stream that are `shown`, each with those that were skimmed before it."""
-    segments = cut(stretch.records, shown, place)
+    segments = _slices(stretch, place) if shown.all() and _is_orderly(stretch) else cut(stretch.records, shown, place)
     iterations = stretch.iterations
     numbers = [segment.place.iteration or 0 for segment in segments]
     starts, ends = iterations.searchsorted(numbers).tolist(), iterations.searchsorted(numbers, "right").tolist()
@@ -106,6 +106,23 @@ def cut_stretch(stretch: Stretch, shown: NDArray[np.bool_], place: Place) -> lis
             own = iterations[since:start]
             segment.skimmed = Skimmed(stretch.rows[since:start], own, 1 + int(np.count_nonzero(own[1:] != own[:-1])))
     return segments
+
+
+def _is_orderly(stretch: Stretch) -> bool:
+    """Whether each step is a segment as it stands, which is seen for all steps at once."""
+    if stretch.files is not None or not len(stretch.rows):
+        return False
+    within = stretch.iterations[1:] == stretch.iterations[:-1]
+    gaps = np.diff(stretch.rows["sequence"])[within]
+    pairs = np.sort(np.append(0, np.cumsum(~within)) << 32 | stretch.rows["tensor"])
+    return bool(((gaps >= 0) & (gaps < PAUSE)).all() and (pairs[1:] != pairs[:-1]).all())
+
+
+def _slices(stretch: Stretch, place: Place) -> list[Segment]:
+    records, iterations = stretch.records, stretch.iterations
+    edges = [0, *(np.flatnonzero(iterations[1:] != iterations[:-1]) + 1).tolist(), len(iterations)]
+    whole = Segment(rows=records.rows, files=records.files, identities=records.identities, place=place, start=0, end=0)
+    return [replace(whole, place=replace(place, iteration=iterations.item(a))).part(a, b) for a, b in pairwise(edges)]
 
 
 def _cut(records: Records, chosen: NDArray[np.intp], place: Place) -> list[Segment]:

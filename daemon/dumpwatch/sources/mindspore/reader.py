@@ -160,6 +160,8 @@ class _TensorFiles:
                 others.append(name)
         self.has_tensors = self.has_tensors or bool(files)
         usual = _records(numbers, files) if files else no_records()
+        if not (others or self.growing or self._lasting or self.left):
+            return usual
         unusual = self._read_others(others, final)
         if self._lasting:
             self._lasting = {name: self._lasting[name] for name in self._lasting.keys() & names}
