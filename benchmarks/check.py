@@ -4,7 +4,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.harness import COMMAND, Result, best_seconds, run_process
+from benchmarks.captures import Recording
+from benchmarks.harness import COMMAND, Result, best_seconds, peer, run_process
 from benchmarks.workloads import numpy_loop, synthetic, transformer
 from dumpwatch import config
 from dumpwatch.runs import finished
@@ -41,8 +42,16 @@ def run(scratch: Path) -> Iterator[Result]:
     yield Result("the same, two workers against one", f"{one / two:.2f} times", "", "never slower", one >= two)
     took = seconds(synthetic(scratch / "nan", iterations=50, files=1000, fill=float("nan")))
     yield Result("the same, all NaN", f"{50_000 / took:,.0f} files/s", "", "half the rate above", took <= 2 * two)
-    took = seconds(synthetic(scratch / "steps", iterations=10_000, files=5))
-    yield Result("the same in 10,000 iterations of 5", f"{50_000 / took:,.0f} files/s", "", "25,000 files/s", took <= 2)
+    steps = synthetic(scratch / "steps", iterations=10_000, files=5)
+    rate = 10_000 / min(run_process([*COMMAND, "check", steps])[0] for _ in range(2))
+    yield Result("10,000 iterations of 5 files, whole command", f"{rate:,.0f} a second", "", "5,000", rate >= 5000)
+    if python := peer("TORCH"):
+        root = Recording(python, scratch / "real").whole(scratch / "capture", 5000)
+        with finished.check(str(root), config.load()) as report:
+            rows = report.status.checked.tensors
+        rate = rows / seconds(root, 2, workers=1)
+        work = "a capture of 300 weights and 5,000 steps, one core"
+        yield Result(work, f"{rate:,.0f} rows/s", "", "1,000,000 rows/s", rate >= 1e6)
     for name in ("small", "nan", "steps"):
         shutil.rmtree(scratch / name)
 

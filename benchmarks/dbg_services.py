@@ -86,7 +86,7 @@ def _smaller(work: str, runs: tuple[Run, Run | None]) -> Result:
 def run(scratch: Path) -> Iterator[Result]:
     values = "`check_watchpoints`, conditions 13, 15 and 17"
     root = write_dump(scratch / "float32", LARGE_FILES, LARGE_BYTES, "float32", (0, 1))
-    yield _faster(f"{values}, 512 MB of float32", plain := both(root, LARGE_FILES, "values"), 40)
+    yield _faster(f"{values}, 512 MB of float32", plain := both(root, LARGE_FILES, "values"), 100)
     changes = both(root, LARGE_FILES, "changes")
     yield _faster("`check_watchpoints`, conditions 18, 20 and 21, 512 MB of float32", changes, 25)
     for work, times in (("read_tensor_stats", 25), ("read_tensors", 2)):

@@ -7,19 +7,38 @@ from pathlib import Path
 
 from benchmarks.harness import Result
 from benchmarks.workloads import Daemon, Dump, memory_megabytes, until
+from tests.support.faults import Captures, Logs, kill_at_random
 
-KILLS = 200
+KILLS, STREAM_KILLS = 200, 40
 ITERATIONS = 100_000
 
 
 def run(scratch: Path) -> Iterator[Result]:
     yield from soak(scratch)
     yield kills(scratch)
+    for source in (Captures, Logs):
+        yield from of_stream(scratch / source.__name__.lower(), source)
+
+
+def of_stream(root: Path, source) -> Iterator[Result]:
+    job = source(root / "killed")
+    counted = kill_at_random(job, root / "killed-state", STREAM_KILLS, seed=2)
+    work = f"{root.name}: `kill -9` at {STREAM_KILLS} random moments"
+    yield Result(work, f"{counted:,} values", f"{job.values:,} written", "equal", counted == job.values)
+    job, samples = source(root / "soak"), []
+    with Daemon(root / "soak-state", job.root) as daemon:
+        for iteration in range(ITERATIONS):
+            job.step(iteration)
+            if iteration % 250 == 249:
+                daemon.checked(job.values)
+            if iteration + 1 in (ITERATIONS // 2, ITERATIONS):
+                samples.append((memory_megabytes(daemon), len(os.listdir(f"/proc/{daemon.process.pid}/fd"))))
+    for name, half, whole in zip(("memory, MB", "descriptors"), *samples, strict=True):
+        work = f"{root.name}: soak of {ITERATIONS:,} steps: {name}"
+        yield Result(work, f"{whole:.0f}", f"halfway {half:.0f}", "flat", whole <= 1.05 * half + 2)
 
 
 def kills(scratch: Path) -> Result:
-    from tests.support.faults import kill_at_random
-
     dump = Dump(scratch / "killed")
     counted, files = kill_at_random(dump, scratch / "killed-state", KILLS, seed=2), len(list(dump.root.rglob("*.npy")))
     work = f"`kill -9` at {KILLS} random moments"

@@ -57,7 +57,7 @@ def check_seconds(root: Path, repeats: int = 3) -> float:
 
 def msprobe_step(scratch: Path, records: int) -> Result:
     step = write_msprobe_step(scratch / f"msprobe{records}", records)
-    work, target = f"`check` on one msprobe step of {records:,} records", "a fifth of `msprobe overflow_check`"
+    work, target = f"`check` on one msprobe step of {records:,} records", "a tenth of `msprobe overflow_check`"
     ours = check_seconds(step.parent)
     if not (python := peer("TORCH")):
         return Result(work, f"{ours:.2f} s", "msprobe is absent", target)
@@ -66,7 +66,7 @@ def msprobe_step(scratch: Path, records: int) -> Result:
     theirs = min(run_process(command)[0] for _ in range(2))
     if not any(verdicts.glob("*.json")):
         raise RuntimeError("msprobe overflow_check did not analyse the step")
-    return Result(work, f"{ours:.2f} s", f"{theirs:.2f} s", target, ours <= theirs / 5)
+    return Result(work, f"{ours:.2f} s", f"{theirs:.2f} s", target, ours <= theirs / 10)
 
 
 def statistic_rows(scratch: Path) -> Result:
@@ -106,6 +106,6 @@ def tensor_rates(scratch: Path) -> Iterator[Result]:
 
 def run(scratch: Path) -> Iterator[Result]:
     yield msprobe_step(scratch, 20)
-    yield msprobe_step(scratch, 40_000)
+    yield msprobe_step(scratch, 40_002)  # at a round number, a step looks cut off
     yield statistic_rows(scratch)
     yield from tensor_rates(scratch)

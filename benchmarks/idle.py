@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.captures import Recording
 from benchmarks.harness import Result, peer
 from benchmarks.workloads import Daemon, Dump, cpu_seconds, synthetic, until
+from tests.support.logs import Writer
 
 SETTLE_SECONDS, IDLE_SECONDS = 25, 20
 
@@ -74,6 +75,18 @@ def new_steps(scratch: Path) -> Result:
     return Result(work, f"{many:.0f} ms", f"after 200: {few:.0f} ms", "flat", many <= 1.25 * few)
 
 
+def new_points(scratch: Path) -> Result:
+    costs = []
+    for old in (200, 1_000_000):
+        log = Writer(scratch / f"log{old}", ago=old / 1000).losses([1 + 99 / (99 + step) for step in range(old)])
+        numbers = iter(range(old, 2 * old))
+        write = lambda log=log, numbers=numbers: log.add(("loss", 1 + 99 / (99 + (step := next(numbers))), step))  # noqa: E731
+        costs.append(step_cost(scratch / f"log{old}-state", log.path.parent, write))
+    few, many = costs
+    work = "a new step of a log, after 1,000,000"
+    return Result(work, f"{many:.0f} ms", f"after 200: {few:.0f} ms", "flat", many <= 1.25 * few)
+
+
 def new_files(scratch: Path, files: int = 200_000) -> Result:
     (root := scratch / "flat").mkdir()
     data, numbers = (
@@ -109,4 +122,5 @@ def run(scratch: Path) -> Iterator[Result]:
     if python := peer("TORCH"):
         yield beside_ranks(scratch, Recording(python, scratch / "real"))
     yield new_steps(scratch)
+    yield new_points(scratch)
     yield new_files(scratch)

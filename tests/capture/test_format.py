@@ -5,7 +5,6 @@ import math
 import os
 import shutil
 import zlib
-from array import array
 from pathlib import Path
 
 import numpy as np
@@ -14,43 +13,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dumpwatch import table
-from dumpwatch.capture import facts, format, launch, writer
+from dumpwatch.capture import format, writer
 from dumpwatch.capture.encoder import frame
-from dumpwatch.capture.records import Key, Place, Series, Step
 from dumpwatch.capture.settings import parse_steps
 from dumpwatch.sources.capture.stream import CaptureStream
 from dumpwatch.table import Catalog
 from tests.pruning.test_pruning import Kept
+from tests.support.by_hand import Rank
 from tests.support.captured import Rows
+from tests.support.faults import Captures, kill_at_random
 from tests.support.kit import Dump
 from tests.support.live import Live, checked, findings
 from tests.support.samples import unpack
-
-GRADIENTS = tuple(Series(Key("Gradient", f"w{at}.grad"), "float32", (4,), role="weight_gradient") for at in range(3))
-WEIGHTS = tuple(
-    Series(Key("Parameter", f"w{at}"), "float32", (4,), role="weight", gradient=gradient.key)
-    for at, gradient in enumerate(GRADIENTS)
-)
-
-
-class Rank:
-    def __init__(self, root, rank=0, ranks=1):
-        self.writer = writer.Writer(str(root), rank, launch.job_mark(ranks), pytest.fail)
-
-    def step(self, iteration, loss=1.0, norms=(1.0, 2.0, 3.0)):
-        step = Step()
-        step.add(Place.LOSS, (facts.loss(0),), format.VALUE, array("d", [loss]))
-        step.add(Place.GRADIENTS, GRADIENTS, format.NORM, array("f", norms))
-        step.add(Place.WEIGHTS, WEIGHTS, format.NORM, array("f", [1 + iteration / 1000] * 3))
-        step.facts[facts.of_optimizer("applied", 0)] = 1
-        step.end(iteration)
-        self.writer.write(step)
-        assert self.writer.flush(30)
-
-    def train(self, iterations, bad=()):
-        for iteration in iterations:
-            self.step(iteration, math.nan if iteration in bad else 1.0)
-        return self
 
 
 def only_file(root):
@@ -222,3 +196,8 @@ def test_steps_that_are_not_numbers_or_rising_ranges_are_refused(text):
 
 def test_steps_may_have_spaces_and_a_last_comma():
     assert parse_steps(" 0 - 2, 500,") == (range(3), range(500, 501))
+
+
+def test_kill_9_of_the_daemon_neither_skips_nor_recounts(tmp_path):
+    captures = Captures(tmp_path / "run")
+    assert kill_at_random(captures, tmp_path / "state", kills=4, seed=1) == captures.values

@@ -1,27 +1,11 @@
 """Logs under a real daemon, while real writers write them and while it is killed."""
 
-import math
 import subprocess
 from pathlib import Path
 
 from tests.support.captured import TORCH_PYTHON
-from tests.support.faults import kill_at_random
+from tests.support.faults import Logs, kill_at_random
 from tests.support.kit import Daemon, require, until
-from tests.support.logs import Writer, scalar
-
-
-class Logs:
-    """Writes each step of a job in two pieces, so that the daemon also meets records that are cut."""
-
-    def __init__(self, root):
-        self.root, self.values = root, 0
-        self.writers = [Writer(root / f"rank_{rank}", ago=0, process=rank) for rank in range(2)]
-
-    def step(self, iteration, bad, rank):
-        self.writers[rank].add(("lr", 0.1, iteration))
-        record = self.writers[rank].record(iteration, scalar("loss", math.nan if bad else 1 + 9 / (9 + iteration)))
-        self.writers[rank].append(record[:20]).append(record[20:])
-        self.values += 2
 
 
 def test_kill_9_neither_skips_nor_recounts(root, tmp_path):

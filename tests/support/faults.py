@@ -1,5 +1,6 @@
 """A job that keeps writing while the daemon is abused. `benchmarks/endurance.py` runs the same, for longer."""
 
+import math
 import random
 import shutil
 import signal
@@ -9,7 +10,9 @@ import time
 
 import pytest
 
+from tests.support.by_hand import Rank
 from tests.support.kit import Daemon, check, until
+from tests.support.logs import Writer, scalar
 
 
 def isolated(script):
@@ -40,6 +43,32 @@ class Job(threading.Thread):
     def end(self):
         self.ending.set()
         self.join()
+
+
+class Logs:
+    """Writes each step of a job in two pieces, so that the daemon also meets records that are cut."""
+
+    def __init__(self, root):
+        self.root, self.values = root, 0
+        self.writers = [Writer(root / f"rank_{rank}", ago=0, process=rank) for rank in range(2)]
+
+    def step(self, iteration, bad=False, rank=0):
+        self.writers[rank].add(("lr", 0.1, iteration))
+        record = self.writers[rank].record(iteration, scalar("loss", math.nan if bad else 1 + 9 / (9 + iteration)))
+        self.writers[rank].append(record[:20]).append(record[20:])
+        self.values += 2
+
+
+class Captures:
+    """The same through the capture's own writer."""
+
+    def __init__(self, root):
+        self.root, self.values = root, 0
+        self.ranks = [Rank(root, rank, 2) for rank in range(2)]
+
+    def step(self, iteration, bad=False, rank=0):
+        self.ranks[rank].step(iteration, math.nan if bad else 1 + 9 / (9 + iteration))
+        self.values += 8
 
 
 def gist(report):
