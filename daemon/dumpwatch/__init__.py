@@ -1,3 +1,3 @@
-"""Watches tensor dumps and names the operator where a fault began."""
+"""Watches training jobs and names where a fault began."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -69,7 +69,7 @@ class Commands(click.Group):
 @click.group("dumpwatch", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """Watch tensor dumps and name the operator where a fault began."""
+    """Watch a training job through its capture, log or dump, and name where a fault began."""
     # Readers make many small objects at once and no cycles, so the default of 700 only wastes time.
     gc.set_threshold(50_000)
     assert logging.lastResort

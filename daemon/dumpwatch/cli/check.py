@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def command(
     dump_dir: str, config_file: str | None, as_json: bool, html: str | None, workers: int | None, scheduler: str | None
 ) -> None:
-    """Check a finished dump once.
+    """Check a finished capture, log or dump once.
 
     Exits with 0 if it is healthy, 1 if there is a warning or critical incident, 2 for bad usage or configuration,
     and 3 if something went unchecked or dumpwatch itself failed.

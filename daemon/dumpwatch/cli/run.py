@@ -56,7 +56,7 @@ def default_state_dir() -> Path:
 def command(
     dump_dirs: tuple[str, ...], config_file: str | None, state_dir: Path | None, address: str, web_config: str | None
 ) -> None:
-    """Watch dump folders, and serve a web page and metrics.
+    """Watch captures, logs or dumps, and serve a web page and metrics.
 
     SIGUSR1 writes a snapshot, SIGHUP reloads the configuration, and SIGTERM stops.
     """

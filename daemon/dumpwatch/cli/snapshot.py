@@ -27,7 +27,7 @@ LEAD_UP_ROWS = 8
 
 @click.group("snapshot")
 def command() -> None:
-    """Read the flight recorder's snapshots."""
+    """Read the daemon's snapshots."""
 
 
 @command.command("show")

@@ -64,10 +64,10 @@ def progress(status: RunStatus, now: float) -> Iterator[str]:
     groups = [list(group) for _, group in groupby(ranks, key=lambda each: (each.execution, each.iteration))]
     for group in groups[:SHOWN]:  # the ranks that lag come first
         first, age = group[0], amounts.duration(now - max(each.updated_at for each in group))
-        start = f" of start {first.execution + 1}" if first.execution else ""
+        launch = f" of launch {first.execution}" if first.execution else ""
         latest = verdicts.latest(first.trends, "loss")
         loss = "" if latest is None else f", loss {latest if isinstance(latest, str) else format(latest, '.4g')}"
-        yield f"  {_ranks([each.rank for each in group])}: iteration {first.iteration}{start}{loss}, {age} ago"
+        yield f"  {_ranks([each.rank for each in group])}: iteration {first.iteration}{launch}{loss}, {age} ago"
     if ahead := sum(map(len, groups[SHOWN:])):
         yield f"  {amounts.count(ahead, 'more rank')}, up to iteration {ranks[-1].iteration}"
     if problem := verdicts.of_problem(status):

@@ -239,7 +239,7 @@ class Pruner:
 
 def _explain(path: str, error: OSError) -> str:
     remedies = {
-        errno.EROFS: "; under systemd, add the dump's folder to ReadWritePaths=",
+        errno.EROFS: "; under systemd, add the run's folder to ReadWritePaths=",
         errno.EACCES: "; run dumpwatch as the user who writes the dump",
     }
     return f"cannot prune {path}: {error.strerror or error}{remedies.get(error.errno or 0, '')}"

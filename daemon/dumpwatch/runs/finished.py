@@ -114,7 +114,7 @@ def require_folder(folder: str) -> str:
     except NotADirectoryError as error:
         raise ConfigError(f"{folder} is not a folder; for a single file use `dumpwatch stats`") from error
     except OSError as error:
-        raise ConfigError(f"{folder}: {error.strerror}; name a dump folder that this user can read") from error
+        raise ConfigError(f"{folder}: {error.strerror}; name a folder that this user can read") from error
     return path
 
 

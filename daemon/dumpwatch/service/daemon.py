@@ -85,7 +85,7 @@ def serve(options: Options, held: list[int], companion: Companion | None = None)
 def _load(options: Options) -> tuple[Config, Exposure]:
     settings = config.load(options.config_file, options.folders)
     if not settings.runs:
-        raise ConfigError("nothing to watch; name a dump folder, or give --config a file with a [[run]] table")
+        raise ConfigError("nothing to watch; name a run's folder, or give --config a file with a [[run]] table")
     return settings, Exposure(options.web_config)
 
 

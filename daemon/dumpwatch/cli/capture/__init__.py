@@ -43,7 +43,7 @@ def _steps(context: click.Context, option: click.Parameter, text: str) -> tuple[
 @click.option(
     "--state-dir",
     type=click.Path(path_type=Path, readable=False),
-    help="Keep the watcher's state and its snapshots here.  [default: they are temporary]",
+    help="Keep the daemon's state and its snapshots here.  [default: they are temporary]",
 )
 def command(
     folder: str,
