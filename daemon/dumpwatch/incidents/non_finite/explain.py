@@ -124,7 +124,8 @@ def _consequence(trace: Trace, root: Root, end: int | None) -> list[str]:
         return []
     what = harmed(int(trace.marks[end]))
     if trace.root_of[end] is root:
-        return [f"It reached {what} at {trace.tensor(end).node}."]
+        node = trace.tensor(end).node
+        return [] if what == f"the {node}" else [f"It reached {what} at {node}."]
     return [f"Another began at {trace.tensor(trace.root_of[end].named).node} in the same step, and reached {what}."]
 
 
