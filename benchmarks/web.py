@@ -168,10 +168,10 @@ def _curves(scratch: Path) -> Iterator[Result]:
         def load() -> None:
             with context.new_page() as page:
                 page.goto(str(client.base_url))
-                page.wait_for_selector("#curves-plot .js-line")
+                page.wait_for_selector("#curves-plot .curve")
 
         first, later = _times(load, 1)[0], median(_times(load, 5))
-        yield Result(work, f"{later:.0f} ms; {first:.0f} ms with nothing cached", target=target, met=later <= 1000)
+        yield Result(work, f"{later:.0f} ms; {first:.0f} ms the first time", target=target, met=later <= 1000)
         firsts = iter(range(9))
         times = _times(lambda: client.get(f"view/curves?first={next(firsts)}").raise_for_status(), 9)
         yield Result("reading and thinning those curves, as for each zoom", f"{median(times):.0f} ms")

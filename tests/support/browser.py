@@ -1,7 +1,9 @@
 """What the browser tests share: a reader's moves on the page, and a way to drive Debian's Firefox."""
 
 import contextlib
+import csv
 import json
+import re
 import socket
 import subprocess
 import time
@@ -21,18 +23,32 @@ def go_to(page, section):
 
 
 def line(page, section, name):
-    """The values of a plotted line, by iteration."""
-    traces = page.evaluate("id => document.getElementById(id).data", f"{section}-plot")
-    return {x: y for trace in traces if trace.get("name") == name for x, y in zip(trace["x"], trace["y"], strict=True)}
+    """The values of a plotted line by iteration, from the plot's CSV."""
+    with page.expect_download() as download:
+        page.locator(f"#{section} .csv").click()
+    rows = csv.DictReader(download.value.path().read_text().splitlines())
+    return {int(row["iteration"]): float(row[name]) for row in rows if row[name]}
+
+
+def corners(path):
+    """The points of a drawn line, in pixels from the plot's corner."""
+    return [(float(x), float(y)) for x, y in re.findall(r"[ML]([\d.]+) ([\d.]+)", path.get_attribute("d"))]
+
+
+def pixel_of(page, section, iteration):
+    """How far from the plot's left edge an iteration lies, by the labels of its axis."""
+    ticks = page.locator(f"#{section} .x-tick").evaluate_all(
+        "all => all.map(it => [it.textContent, it.getAttribute('x')])"
+    )
+    (first, left), *_, (last, right) = ((int(label.replace(",", "")), float(x)) for label, x in ticks)
+    return left + (iteration - first) * (right - left) / (last - first)
 
 
 def place_of(page, section, iteration):
-    """Where an iteration lies on the screen, by plotly's own account of its axis."""
     plot = page.locator(f"#{section}-plot")
     plot.scroll_into_view_if_needed()
-    x = plot.evaluate("(it, x) => it._fullLayout.xaxis._offset + it._fullLayout.xaxis.d2p(x)", iteration)
     box = plot.bounding_box()
-    return box["x"] + x, box["y"] + box["height"] - 40
+    return box["x"] + pixel_of(page, section, iteration), box["y"] + box["height"] / 2
 
 
 def read_out(page, section, iteration):

@@ -19,7 +19,6 @@ def browser():
 
 @pytest.fixture(scope="module")
 def tab(browser):
-    """All tests use one, in which plotly's script stays compiled."""
     tab = browser.new_page()
     tab.set_default_timeout(60_000)
     tab.on("console", lambda message: message.type in ("error", "warning") and tab.complaints.append(message.text))

@@ -55,7 +55,7 @@ def click_through(page):
     for scale in ("log", "linear"):
         page.locator("#history").get_by_label("Scale").select_option(scale)
     page.get_by_label("Statistic").select_option("l2")
-    assert list(line(page, "history", "L2 norm").values())[:2] == [0.5, 0.5]
+    assert list(line(page, "history", "L2_norm").values())[:2] == [0.5, 0.5]
     expect(page.locator("#history-note")).to_contain_text("Latest: L2 norm 0.5, NaN.")
 
     page.get_by_role("link", name="Watchpoints").click()
@@ -121,7 +121,7 @@ def test_the_report_works_offline(tmp_path, page):
     page.goto(report.as_uri())
     click_through(page)
     assert page.complaints == []
-    assert page.asked == [report.as_uri()]
+    assert [address for address in page.asked if not address.startswith("blob:")] == [report.as_uri()]
 
 
 def test_the_page_turns_to_a_globs_first_match_and_to_another_daemons_run(tmp_path, page):
@@ -196,7 +196,7 @@ def test_a_report_says_what_it_lacks(tmp_path, page, browser, monkeypatch):
     assert "Scripts are off" in shown and "holds 1 NaN" in shown and "Loading" not in shown and "Curves" not in shown
 
 
-def test_a_comparisons_report_draws_with_the_pages_scripts(tmp_path, page):
+def test_a_comparisons_report_draws_too(tmp_path, page):
     train(Dump(tmp_path / "base"), range(8), faulty=False)
     train(Dump(tmp_path / "other"), range(8))
     done = dumpwatch("compare", tmp_path / "base", tmp_path / "other", "--html", tmp_path / "report.html")
@@ -242,7 +242,7 @@ def test_a_captured_job_shows_its_pipeline_curves_and_weights(tmp_path, page):
         expect(pipeline.locator("tr.slow")).to_contain_text("DataLoader")
         expect(pipeline).to_contain_text("Remedy:")
         expect(go_to(page, "curves").locator(".legend")).to_contain_text("checkpoint")
-        assert set(line(page, "curves", "learning rate").values()) == {0.01}
+        assert set(line(page, "curves", "learning_rate").values()) == {0.01}
         updates = go_to(page, "weights").locator("table").last
         expect(updates.locator("tr:has(.zero) .name")).to_have_text(["0.weight", "0.bias"])
     finally:
@@ -258,7 +258,7 @@ def test_the_page_and_the_report_in_firefox(tmp_path):
             firefox.send("WebDriver:Navigate", url=address)
             firefox.wait_for("h1", f"NaN or infinity began in iteration {ONSET}")
             firefox.wait_for("#curves .legend", "NaN")
-            firefox.wait_for("#curves-plot .scatterlayer path")
+            firefox.wait_for("#curves-plot .curve")
             firefox.click("#links a[href='#map']")
             firefox.click("#map .origin td.onset")
             firefox.wait_for("#history-note", f"First NaN in iteration {ONSET}")

@@ -60,7 +60,6 @@ def test_the_first_screen_names_the_origin_and_names_stay_text(tmp_path, start):
         assert HOSTILE_RUN.replace("\n", "\\n") in Html(get("/runs").text).text
         for tag in whole.all("script") + whole.all("link"):
             assert get("/" + (tag.get("src") or tag["href"])).status_code == 200
-        assert b"plotly.js v" in get("/" + whole.all("script")[0]["data-plotly"]).content[:200]
     assert f"NaN or infinity began in iteration {ONSET} on rank 0 at {SHOWN}" in whole.text
     assert f"Last good iteration{ONSET - 1}" in whole.text
     assert len(whole.all("script")) == 1
@@ -178,7 +177,7 @@ def test_the_report_is_one_file_with_the_same_views(tmp_path):
     assert f"began in iteration {ONSET} on rank 0 at {SHOWN}" in whole.text
     addresses = [value for _, each in whole.tags for name, value in each.items() if name in ("src", "href")]
     assert addresses and all(value.startswith(("#", "data:")) for value in addresses)
-    assert len(whole.all("script")) == 3 and not whole.all("img")
+    assert len(whole.all("script")) == 2 and not whole.all("img")
     assert sorted(data["parts"]) == ["curves?rank=0", "map?incident=1", "map?rank=0", "weights?rank=0"]
     assert len(data["series"]["0"]["tensor"]) == 8 * len(data["tensors"]) == 48
 

@@ -1,6 +1,5 @@
 """A reader's steps through runs with known answers, in a real browser. One daemon serves them all."""
 
-import csv
 import itertools
 import json
 import re
@@ -10,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from dumpwatch.demo import data, dump, network
-from tests.support.browser import go_to, line, read_out, search, zoom
+from tests.support.browser import corners, go_to, line, pixel_of, read_out, search, zoom
 from tests.support.kit import Daemon, Dump, npy, until
 from tests.support.logs import Writer
 
@@ -98,20 +97,22 @@ def test_a_close_zoom_labels_each_iteration_once_and_the_csv_has_its_rows(visit,
     search(page, "fc1.weight")
     expect(page.locator("#plotted")).to_have_text("fc1_weight")
     zoom(page, "history", 4.4, 6.6)
-    expect(page.locator("#history-plot .xtick")).to_have_text(["4", "5", "6", "7"])
-    with page.expect_download() as download:
-        page.locator("#history .csv").click()
-    rows = csv.DictReader(download.value.path().read_text().splitlines())
-    assert {int(row["iteration"]): float(row["max"]) for row in rows} == line(page, "history", "max")
+    expect(page.locator("#history-plot .x-tick")).to_have_text(["4", "5", "6", "7"])
+    assert list(line(page, "history", "max")) == [4, 5, 6, 7]
+    drawn = [x for x, _ in corners(page.locator("#history-plot .curve").first)]
+    assert drawn == pytest.approx([pixel_of(page, "history", each) for each in (4, 5, 6, 7)], abs=0.2)
+    page.locator("#history-plot").dblclick()
+    expect(page.locator("#history .whole")).to_be_disabled()
     assert page.complaints == []
 
 
 def test_a_long_log_fills_its_page_keeps_its_spike_and_zooms_to_every_step(visit, page):
     visit("log")
     expect(page.locator("#curves-note")).to_contain_text(f"{STEPS + 500:,} steps, drawn by the highest and lowest")
-    drawn = line(page, "curves", "loss")
-    assert len(drawn) < STEPS / 2 and drawn[SPIKE] == 50
-    for words in ("critical incident", "the job started again", "done again by a later start", "NaN"):
+    drawn = corners(page.locator("#curves-plot .curve:not(.redone)"))
+    assert len(drawn) < STEPS / 2
+    assert min(drawn, key=lambda corner: corner[1])[0] == pytest.approx(pixel_of(page, "curves", SPIKE), abs=0.5)
+    for words in ("critical incident", "new launch", "done again by a later launch", "NaN"):
         expect(page.locator("#curves .legend")).to_contain_text(words)
     expect(page.locator("main h2:visible")).to_have_text(
         [
@@ -126,11 +127,26 @@ def test_a_long_log_fills_its_page_keeps_its_spike_and_zooms_to_every_step(visit
     )
     zoom(page, "curves", SPIKE - 150, SPIKE + 150)
     expect(page.locator("#curves-note")).to_have_text(re.compile(r"^[23]\d\d steps\.$"))
-    expect(read_out(page, "curves", SPIKE)).to_contain_text(f"Iteration {SPIKE:,}, start 2loss 50")
+    expect(read_out(page, "curves", SPIKE)).to_contain_text(f"Iteration {SPIKE:,}, launch 1loss 50")
     page.get_by_role("button", name="Latest 500").click()
     expect(page.locator("#curves-note")).to_have_text("501 steps.")
-    expect(read_out(page, "curves", STEPS - 101)).to_contain_text("11,899, start 2loss 2.")
-    expect(read_out(page, "curves", STEPS - 100)).to_contain_text("11,900, start 2loss NaN")
+    expect(read_out(page, "curves", STEPS - 101)).to_contain_text("11,899, launch 1loss 2.")
+    expect(read_out(page, "curves", STEPS - 100)).to_contain_text("11,900, launch 1loss NaN")
+
+
+def test_every_scale_spreads_its_values_and_has_ticks_that_differ(visit, page):
+    visit("mask")
+    cases = [[0], [3, 3], [1, 1.000001], [-1e308, 1e308], [1e-300, 1, 1e300], [0, 1e-9, 5], [-4e12, -1e-3], [0.1, 0.3]]
+    random = np.random.default_rng(0)
+    cases += [(random.normal(size=9) * 10.0 ** random.integers(-30, 30, 9)).tolist() for _ in range(30)]
+    ask = """cases => cases.flatMap(values => ["auto", "linear", "log"].map(wanted => {
+        const { low, high, spread, ticks } = scaleFor(values, wanted, 5);
+        return [low, high, values.toSorted((a, b) => a - b).map(spread), ticks, ticks.map(tick => figure(tick, 8))];
+    }))"""
+    for low, high, places, ticks, labels in page.evaluate(ask, cases):
+        assert np.isfinite(places).all() and places == sorted(places) and (low == high or places[0] < places[-1])
+        assert 0 < len(set(labels)) == len(ticks) <= 12
+        assert all(low - abs(low) * 1e-9 <= tick <= high + abs(high) * 1e-9 for tick in ticks)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def write(report: Report, file: str) -> None:
         "lines": report.detail.lines if report.detail else [],
     }
     has_losses = shows(report.curve, "loss").any() or shows(report.other_curve, "loss").any()
-    embedded = export.embed(msgspec.json.encode(data), "compare.js")
+    embedded = export.embed(msgspec.json.encode(data), "compare.js", ["plotly"])
     html = page.render(
         "compare.html", found=found, detail=report.detail, has_losses=has_losses, now=time.time(), **embedded
     )

@@ -1,4 +1,4 @@
-"""The page's own style and script, the plotting library's script, and the policy that allows only these."""
+"""The page's style and script, the plotting library of a comparison, and the policy that allows only these."""
 
 import base64
 import functools
@@ -8,16 +8,15 @@ import re
 from pathlib import Path
 
 _STATIC = Path(__file__).with_name("static")
-_SHARED = ("dom.js", "sources.js", "plot.js")
+_DRAWING = ("section.js", "sketch.js", "plot.js", "curves.js", "grid.js", "history.js")
 _SCRIPTS = {
-    "page.js": (*_SHARED, "section.js", "curves.js", "grid.js", "history.js", "place.js", "page.js"),
-    "compare.js": (*_SHARED, "compare.js"),
+    "page.js": ("dom.js", "sources.js", *_DRAWING, "place.js", "page.js"),
+    "compare.js": ("dom.js", "sources.js", "compare.js"),
 }
 
 MEDIA_TYPES = {
     "page.css": "text/css",
     "page.js": "text/javascript",
-    "plotly.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
 
@@ -37,7 +36,7 @@ def unwanted_styles() -> list[str]:
 
 
 def read(name: str) -> bytes:
-    """One of MEDIA_TYPES, or the script of a comparison."""
+    """One of MEDIA_TYPES, or one of a comparison's two scripts."""
     if name == "plotly.js":
         return path_of_plotly().read_bytes()
     return b"\n".join((_STATIC / file).read_bytes() for file in _SCRIPTS.get(name, (name,)))
@@ -46,8 +45,7 @@ def read(name: str) -> bytes:
 @functools.cache
 def url(name: str) -> str:
     """Relative, for proxies that add a prefix. It changes with the content, so browsers may keep it for good."""
-    stamp = str(path_of_plotly().stat().st_size).encode() if name == "plotly.js" else read(name)
-    return f"static/{name}?{hashlib.sha256(stamp).hexdigest()[:12]}"
+    return f"static/{name}?{hashlib.sha256(read(name)).hexdigest()[:12]}"
 
 
 def digest(content: bytes) -> str:

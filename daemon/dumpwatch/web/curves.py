@@ -28,7 +28,7 @@ class Mark(Struct, frozen=True):
     kind: Literal["critical", "warning", "launch", "checkpoint"]
     text: str
     label: str = ""
-    """For the plot itself, so it holds no user's text."""
+    """Short, to stand beside it."""
 
 
 class Curves(Struct, frozen=True, kw_only=True):
@@ -115,7 +115,7 @@ def _values(points: Points, name: str) -> list[float | str | None]:
 def _marks(reader: RunReader, starts: dict[int, int], incidents: Sequence[Incident]) -> list[Mark]:
     """The least important come first, and are drawn beneath the others."""
     marks = [Mark(count, "checkpoint", f"Checkpoint {path}") for path, (_, count) in reader.saved().items()]
-    marks += [Mark(first, "launch", f"Start {number + 1} of the job") for number, first in starts.items() if number]
+    marks += [Mark(first, "launch", f"Launch {number} began") for number, first in starts.items() if number]
     for severity in ("warning", "critical"):
         marks += [
             Mark(each.iteration, severity, f"#{each.id}: {kinds.of(each.kind).title} began", f"#{each.id}")

@@ -62,17 +62,17 @@ def render(view: RunView) -> str:
     return page.report(view, _pipeline(view), embed(msgspec.json.encode(data), "page.js"))
 
 
-def embed(data: bytes, script_name: str) -> dict[str, object]:
+def embed(data: bytes, script_name: str, libraries: Sequence[str] = ()) -> dict[str, object]:
     """All that a template needs to make a page that stands alone, with this JSON in it."""
-    style, script, plotly = map(assets.read, ("page.css", script_name, "plotly.js"))
+    style, script = assets.read("page.css"), assets.read(script_name)
+    others = {name: assets.read(f"{name}.js") for name in libraries}
+    scripts = " ".join(map(assets.digest, (script, *others.values())))
     return {
-        "policy": assets.policy(
-            f"{assets.digest(script)} {assets.digest(plotly)}", assets.digest(style), "img-src data:"
-        ),
+        "policy": assets.policy(scripts, assets.digest(style), "img-src data:"),
         "style": style.decode(),
         "script": script.decode(),
         "icon": base64.b64encode(assets.read("icon.svg")).decode(),
-        "packed": {"data": _pack(data), "plotly": _pack(plotly)},
+        "packed": {name: _pack(content) for name, content in {"data": data, **others}.items()},
     }
 
 

@@ -6,6 +6,14 @@ const UNBOUNDED = 1e300;
 
 const shareOf = (value) => (value === null ? "" : value > UNBOUNDED ? "∞" : value && value.toExponential(1));
 
+function colour(name) {
+  const probe = document.body.appendChild(element("i"));
+  probe.style.color = `var(--${name})`;
+  const resolved = getComputedStyle(probe).color;
+  probe.remove();
+  return resolved;
+}
+
 function draw(id, traces, xaxis, yaxis, mark) {
   const [quiet, line, critical] = ["quiet", "line", "critical"].map(colour);
   const grid = { gridcolor: line, zerolinecolor: line, linecolor: line, automargin: true, exponentformat: "e" };
@@ -119,7 +127,7 @@ async function showComparison() {
     for (const id of ["search", "state"]) byId(id).addEventListener("input", () => list(lines));
     list(lines);
   }
-  await report.loadPlotly();
+  document.head.append(element("script", { textContent: await Report.unpack("plotly") }));
   if (byId("losses")) drawLosses(data.curves, data.first);
   if (lines.length) await drawOperators(lines, find);
 }

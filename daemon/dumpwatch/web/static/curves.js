@@ -39,7 +39,7 @@ class Curves extends Section {
     if (this.following) this.chart.range = [Math.max(0, last - LATEST_ITERATIONS), last];
     const { range } = this.chart;
     const query = { rank, ...(range && { first: range[0], last: range[1] }) };
-    await this.fetch("curves", query, (curves) => this.draw(curves, rank), this.page.source.loadPlotly());
+    await this.fetch("curves", query, (curves) => this.draw(curves, rank));
   }
 
   draw(curves, rank) {
@@ -60,9 +60,5 @@ class Curves extends Section {
       : live ? `${counted(curves.steps, "step")}, drawn by ${extremes}. Zoom in for every step.`
       : `Of ${counted(curves.steps, "step")}, this report holds ${extremes}, and all that lie near an incident.`,
     );
-  }
-
-  redraw() {
-    this.chart.draw();
   }
 }

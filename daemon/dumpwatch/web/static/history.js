@@ -43,7 +43,7 @@ class Explorer extends Section {
       this.shown = { series, tensor, rank };
       this.redraw();
     };
-    await this.fetch("series", { tensor: tensor.id, rank }, draw, this.page.source.loadPlotly());
+    await this.fetch("series", { tensor: tensor.id, rank }, draw);
   }
 
   /** A log's curves are plotted above already, so it begins with another of its values. */

@@ -61,7 +61,7 @@ class Page {
 
   async refresh() {
     const { path, run, token } = this.state;
-    const wanted = path === "runs" ? null : (new URLSearchParams(location.search).get("run") ?? run);
+    const wanted = path === "runs" ? null : (new URLSearchParams(location.search).get("run") || run);
     const parts = parsed(await (await this.source.get(`view/${path}`, {}, wanted)).text());
     const state = readState(parts);
     // Another run has taken this one's place, or another daemon has, and nothing that was fetched holds for it.
@@ -87,23 +87,20 @@ class Page {
 }
 
 /** The system's choice holds until the button is pressed. */
-function setUpTheme(onChange) {
+function setUpTheme() {
   const root = document.documentElement.dataset;
   const dark = matchMedia("(prefers-color-scheme: dark)");
   root.theme = stored(() => localStorage.getItem("dumpwatch-theme")) ?? "";
-  dark.addEventListener("change", onChange);
   byId("theme").addEventListener("click", () => {
     root.theme = (root.theme ? root.theme === "dark" : dark.matches) ? "light" : "dark";
     stored(() => localStorage.setItem("dumpwatch-theme", root.theme));
-    onChange();
   });
 }
 
 {
-  let page = null;
-  setUpTheme(() => page.sections.forEach((each) => each.redraw()));
+  setUpTheme();
   const state = readState(document);
-  page = new Page(state, state.live ? new Daemon(state.run) : new Report());
+  const page = new Page(state, state.live ? new Daemon(state.run) : new Report());
   if (state.live) {
     Object.assign(byId("connection"), { className: "connection on", textContent: "Live" }); // not without this script
     setTimeout(() => page.poll(), POLL_MILLISECONDS);

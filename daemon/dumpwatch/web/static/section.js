@@ -27,12 +27,12 @@ class Section {
   }
 
   /** Has `draw` show a part, unless neither the query nor the run has changed since it last did. */
-  async fetch(name, query, draw, ready) {
+  async fetch(name, query, draw) {
     const { version, incidents } = this.page.state;
     const stamp = JSON.stringify([query, version, incidents, this.page.incident?.id]);
     if (stamp === this.stamp) return;
     this.stamp = null;
-    const [{ answer, stale }] = await Promise.all([this.page.source.part(name, query), ready]);
+    const { answer, stale } = await this.page.source.part(name, query);
     draw(answer);
     this.stamp = stale ? null : stamp;
   }
@@ -40,8 +40,6 @@ class Section {
   say(text) {
     updateChildren(this.note, element("p", {}, ...prose(text)));
   }
-
-  redraw() {}
 }
 
 /** A select that shows what is usual until the reader chooses. */

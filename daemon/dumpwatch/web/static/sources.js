@@ -1,15 +1,5 @@
 // Where the data comes from: the daemon, or the report's own file. Both answer the same questions.
 
-const SCRIPT = document.currentScript;
-
-function loadScript(properties) {
-  return new Promise((onload, reject) => {
-    const onerror = () => reject(new Error("the plotting library could not be loaded"));
-    document.head.append(element("script", { ...properties, onload, onerror }));
-    if (!properties.src) onload();
-  });
-}
-
 const lacking = (what) => `This report holds no ${what}, to stay small. \`dumpwatch run\` on the same folder shows all.`;
 
 class Daemon {
@@ -44,13 +34,6 @@ class Daemon {
     }
     return all;
   }
-
-  loadPlotly() {
-    return (this.plotly ??= loadScript({ src: SCRIPT.dataset.plotly }).catch((error) => {
-      this.plotly = null;
-      throw error;
-    }));
-  }
 }
 
 class Report {
@@ -78,5 +61,4 @@ class Report {
   }
 
   tensors = async () => (await this.data).tensors;
-  loadPlotly = () => (this.plotly ??= Report.unpack("plotly").then((textContent) => loadScript({ textContent })));
 }
