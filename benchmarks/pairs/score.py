@@ -15,7 +15,7 @@ def is_right(truth, found):
         return found.verdict == "same"
     if not (first := found.first):
         return False
-    places = (first.node, first.other_node, first.module, first.operator)
+    places = (first.node, first.other_node, first.module, first.other_module, first.operator)
     return bool(
         re.fullmatch(truth["cause"], first.cause)
         and first.iteration in truth["iterations"]

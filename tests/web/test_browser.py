@@ -16,6 +16,7 @@ from dumpwatch.web import export
 from tests.support.browser import Firefox, go_to, line
 from tests.support.captured import JOBS, TORCH_PYTHON
 from tests.support.kit import COMMAND, Daemon, Dump, dumpwatch, require, until
+from tests.support.twins import Network
 from tests.support.web import HOSTILE_RUN, ONSET, SHOWN, train
 
 
@@ -270,3 +271,20 @@ def test_the_page_and_the_report_in_firefox(tmp_path):
             assert firefox.run("return document.documentElement.scrollWidth <= innerWidth")
         train(Dump(tmp_path / "run").now(), [8])
         firefox.wait_for("#ranks header", "At iteration 8")
+
+
+def test_a_comparison_works_offline(page, tmp_path):
+    hostile = "<img src=x onerror=alert(1)>."
+    runs = [Network(prefix=hostile, epsilons={1: each}).write(tmp_path / str(each)) for each in (1e-5, 0.1)]
+    assert dumpwatch("compare", *runs, "--html", tmp_path / "page.html").returncode == 1
+    page.goto((tmp_path / "page.html").as_uri())
+    expect(page.locator("h1")).to_have_text("The runs part in iteration 0")
+    expect(page.locator("#verdict")).to_contain_text(f"add in {hostile}blocks.1.norm gives another result")
+    expect(page.locator("#losses .scatterlayer .trace")).to_have_count(2)
+    expect(page.locator("#operators .legendtext")).to_have_text(
+        ["what rounding explains", "agrees", "differs", "origin"]
+    )
+    expect(page.locator("#lines tr").first).to_contain_text("Functional.add.2.forward")
+    page.locator("#search").fill("ONERROR head output")
+    expect(page.locator("#lines .node").first).to_have_text(f"Module.{hostile}head.Linear.forward.0")
+    assert (page.complaints, page.asked) == ([], [page.url])

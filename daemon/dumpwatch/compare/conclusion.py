@@ -115,6 +115,11 @@ def _of_tensors(lane: Lane, lead: Lead, origin: Origin, loss: Pair) -> Differenc
         for (step, row), layer in zip(rows, layers, strict=True)
     ]
     code = [_code(step, row) for step, row in rows]
+    if (side := origin.shown_by) is not None:
+        blind = rows[1 - side][0]
+        # The other run may have traced the same call in another step.
+        if (tensor := blind.graph.calls.named(0, nodes[side])) is not None:
+            nodes[1 - side], code[1 - side] = nodes[side], blind.graph.code(tensor, blind.folder)
     sizes = (
         (seen.apart(measured), seen.allowed(measured))
         if measured >= 0 and seen.paired[measured]
@@ -140,6 +145,7 @@ def _of_tensors(lane: Lane, lead: Lead, origin: Origin, loss: Pair) -> Differenc
         summary=origin.summary,
         what=origin.what,
         module=sites.module_of(base, origin.row) if origin.row >= 0 else None,
+        other_module=sites.module_of(other, origin.other_row) if origin.other_row >= 0 else None,
         operator=base.node(origin.row) if layers[0] >= 0 else None,
         difference=sizes[0] if math.isfinite(sizes[0]) else None,
         tolerance=table.finite(sizes[1]),

@@ -23,6 +23,8 @@ class Findings:
     first: Inspection | None = None
     lanes: list[Lane] = field(default_factory=list)
     iterations: set[int] = field(default_factory=set)
+    one_sided: set[int] = field(default_factory=set)
+    """Those whose operators only one run shows."""
     matched: int = 0
     unmatched: int = 0
     names: tuple[dict[str, None], dict[str, None]] = field(default_factory=lambda: ({}, {}))
@@ -51,7 +53,7 @@ class Findings:
         if lane not in self.lanes:
             self.lanes.append(lane)
         self.iterations.add(seen.base.iteration)
-        free = seen.matching.free()
+        free = seen.matching.unmatched()
         pairs = int(seen.paired.sum())
         sizes = [int((step.outline.counts & step.values.known[:-1]).sum()) for step in (seen.base, seen.other)]
         self.matched += pairs
@@ -59,6 +61,8 @@ class Findings:
         # However differently two runs are written or recorded, equal weights and gradients make them one training.
         follows_training = lane.weights.share >= NEARLY_ALL and seen.shows_outcome
         self.steps += 1
+        if seen.matching.is_one_sided:
+            self.one_sided.add(seen.base.iteration)
         self.covered += follows_training or (
             pairs >= MOST * max(*sizes, 1) and bool((seen.anchors | seen.gradients).any())
         )

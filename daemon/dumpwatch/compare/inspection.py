@@ -60,6 +60,8 @@ class Inspection:
         self._by_statistics = np.where(self.resized, np.inf, precision.gaps(self.ours, self.theirs, self._floors))
         self._by_statistics[~self.paired] = 0
         self._by_elements: Numbers = np.full(len(partners), np.nan)
+        self.strays: Mask = np.zeros(len(partners), bool)
+        """Whether some element is further from its partner than storing it in another type explains."""
         self.equal: Mask = precision.are_equal(self.ours, self.theirs) | ~self.paired
         self.is_shuffled = False
         """Whether the runs take the same samples in another order."""
@@ -90,8 +92,11 @@ class Inspection:
             _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
             files = [(base.files[row], other.files[partners[row]]) for row in rows[firsts].tolist()]
             size = np.fmax(base.rows["abs_mean"][rows], other.rows["abs_mean"][partners[rows]])
-            apart = elements.mean_differences(files, self._workers)[which]
-            apart -= precision.HALF_SPACING * (np.maximum(self.ours.unit, self.theirs.unit)[rows] == HALF)
+            unit = np.maximum(self.ours.unit, self.theirs.unit)[rows]
+            spacing = precision.HALF_SPACING * (unit == HALF)
+            limits = np.stack([rounding.OWN * unit, unit * size + spacing], axis=1)[firsts].tolist()
+            means, beyond = elements.differences(files, limits, self._workers)
+            apart, self.strays[rows] = means[which] - spacing, beyond[which]
             self._by_elements[rows] = apart.clip(0) / np.fmax(size, self._floors[rows] + 1e-300)
             self.equal[rows] &= ~(apart > 0)
         self._judge()

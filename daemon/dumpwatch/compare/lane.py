@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from dumpwatch import roles
-from dumpwatch.compare import precision, rounding, scaling, updates
+from dumpwatch import roles, table
+from dumpwatch.compare import precision, rounding, scaling, sites, updates
 from dumpwatch.compare.inspection import STORED_UNITS, Inspection
 from dumpwatch.compare.matching import Matching
 from dumpwatch.compare.outline import Mask, Outline
@@ -31,7 +31,7 @@ TRUSTED_BATCHES = 3
 class Lead(NamedTuple):
     """The first sign of a real difference, from which its origin is traced."""
 
-    kind: Literal["weight", "batch", "result", "loss", "gradient", "no_gradient", "update"]
+    kind: Literal["weight", "batch", "result", "argument", "loss", "gradient", "no_gradient", "update"]
     stage: Stage
     seen: Inspection
     row: int
@@ -88,7 +88,7 @@ class Lane:
             base, other, self._matching(base, other), self.weights, self.carried, self._workers
         )
         lead = lead or (None if earlier else self._initial_weight(seen, *entering))
-        lead = lead or self._batch(seen) or self._passes(seen, losses)
+        lead = lead or self._batch(seen) or self._passes(seen, losses) or self._argument(seen)
         if lead:
             return lead
         drifted = self.carried.has_drifted
@@ -114,9 +114,14 @@ class Lane:
         return ours, theirs
 
     def _initial_weight(self, seen: Inspection, ours: Values, theirs: Values) -> Lead | None:
-        rows, known = seen.weights.before, ours.known & theirs.known
+        rows, known = seen.weights.before, ours.known & theirs.known & (seen.weights.before >= 0)
         beyond = precision.gaps(ours, theirs) > STORED_UNITS * np.maximum(ours.unit, theirs.unit)
-        if not (differing := np.flatnonzero(known & (beyond | (ours.sizes != theirs.sizes) | seen.differs[rows]))).size:
+        if not (
+            differing := np.flatnonzero(
+                known
+                & (beyond | (ours.sizes != theirs.sizes) | seen.differs[rows] | (seen.strays & ~seen.reordered)[rows])
+            )
+        ).size:
             self.carried.exact &= bool(precision.are_equal(ours, theirs).all())
             return None
         return Lead("weight", Stage.WEIGHTS, seen, int(rows[differing[0]]), int(differing[0]))
@@ -149,7 +154,9 @@ class Lane:
             if (row := _first(differing & (is_statistic == statistics))) < 0:
                 continue
             lead = Lead("result", Stage.FORWARD, seen, row)
-            is_gross = seen.gaps[row] > HARMLESS * seen.forward_tolerance or math.isinf(seen.gaps[row])
+            # Minus infinity is a mask, but plus infinity and NaN are never another way to write something.
+            is_spoilt = (seen.ours.signs[row] ^ seen.theirs.signs[row]) & (table.NAN | table.POS_INF)
+            is_gross = seen.gaps[row] > HARMLESS * seen.forward_tolerance and not is_spoilt
             is_felt = precision.median(seen.gaps[gradients]) > rounding.BACKWARD_SPREAD * seen.forward_tolerance
             if statistics or loss_differs or gradient >= 0 or is_felt or not (is_gross and gradients.any()):
                 return lead
@@ -166,6 +173,14 @@ class Lane:
         if gradient < 0:
             return None
         return Lead("gradient", Stage.BACKWARD, seen, gradient, int((seen.weights.gradient == gradient).argmax()))
+
+    def _argument(self, seen: Inspection) -> Lead | None:
+        """A short type may hide the effect of another epsilon. Sources that state their edges state arguments too."""
+        if self.carried.steps or not (seen.base.graph.shows.has_edges and seen.other.graph.shows.has_edges):
+            return None
+        layers = np.flatnonzero(seen.anchors & seen.base.outline.of_layer).tolist()
+        row = next((row for row in layers if sites.other_arguments(seen, row, fractions_only=True)), -1)
+        return Lead("argument", Stage.FORWARD, seen, row) if row >= 0 else None
 
     def _loss_differs(self, seen: Inspection, losses: Losses) -> bool:
         ours, theirs = losses

@@ -33,8 +33,8 @@ class Matching:
         self.kin: Mask = np.zeros(len(a.ids), bool)
         """Whether its call and its partner's are of one kind."""
         ours, theirs = weights.rows(base, other)
-        self._add(ours.value, theirs.value)
         self._add(ours.before, theirs.before)
+        self._add(ours.after, theirs.after)
         self._add(ours.gradient, theirs.gradient)
         self._values = base.values, other_values
         if not divided:
@@ -46,6 +46,18 @@ class Matching:
         """The pairs that must agree however the two runs are written: the results of layers and modules."""
         shapes = zip(a.layouts, self.partners.tolist(), strict=True)
         self.same_shape: Mask = np.array([own.shape == b.layouts[row].shape for own, row in shapes], bool)
+
+    @property
+    def is_one_sided(self) -> bool:
+        """Whether only one of the steps shows its operators."""
+        return self.base.shows_operators != self.other.shows_operators
+
+    def unmatched(self) -> tuple[Mask, Mask]:
+        """The rows that have no partner, though the other step could have shown one."""
+        ours, theirs = self.free()
+        if self.is_one_sided:
+            return ours & ~self.base.of_operator, theirs & ~self.other.of_operator
+        return ours, theirs
 
     @property
     def is_partial(self) -> bool:
@@ -155,7 +167,7 @@ class Matching:
 
     def _anchors(self) -> Mask:
         a, b, theirs = self.base, self.other, self.partners
-        layers = a.of_layer & b.of_layer[theirs] & (a.arity == b.arity[theirs])
+        layers = a.of_layer & b.of_layer[theirs] & (a.weighted == b.weighted[theirs])
         modules = a.of_module & b.of_module[theirs]
         sampled = ~a.operator & a.output & (a.phase == FORWARD) & ~a.has(roles.IS_LOSS)
         statistics = a.has(roles.HOLDS_STATISTICS) & b.has(roles.HOLDS_STATISTICS)[theirs]

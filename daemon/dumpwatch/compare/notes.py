@@ -84,6 +84,8 @@ def _of_tensors(findings: Findings, seen: Inspection, verdict: Verdict) -> Itera
             f"The runs take the batch in portions of {shapes[0]} and {shapes[1]},"
             " so their activations were not compared."
         )
+    if findings.one_sided:
+        yield f"Only one run shows the operators of {_numbered('iteration', sorted(findings.one_sided))}."
     if seen.is_shuffled:
         yield "The runs take the samples of a batch in another order, so activations were compared by their statistics."
     if verdict == "same" and (lead := next(filter(None, (lane.harmless for lane in findings.lanes)), None)):
@@ -110,12 +112,9 @@ def advice(lane: Lane, lead: Lead, origin: Origin, is_unseen: bool) -> str | Non
     base, other = lead.seen.base, lead.seen.other
     if origin.cause == "weights" and base.iteration and other.iteration:
         return "If the runs began with the same weights, they parted earlier. Record both from their first iteration."
-    if not is_unseen or lead.kind == "no_gradient" or lead.seen.matching.divided:
+    if not is_unseen or origin.shown_by is not None or lead.kind == "no_gradient" or lead.seen.matching.divided:
         return None
-    if any(
-        step.graph.shows.traces_some_steps and not step.outline.of_layer[step.outline.operator].any()
-        for step in (base, other)
-    ):
+    if any(step.graph.shows.traces_some_steps and not step.outline.shows_operators for step in (base, other)):
         return trace_advice(base.iteration, base.iteration, other.iteration - base.iteration)
     return (
         None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dumpwatch import amounts, roles
+from dumpwatch import amounts, roles, table
 from dumpwatch.compare import sites, tracing, wording
 from dumpwatch.compare.inspection import Inspection
 from dumpwatch.compare.lane import Lane, Lead
@@ -33,6 +33,8 @@ class Origin(NamedTuple):
     """The base row whose gap is the size of the difference."""
     is_earlier: bool = False
     """Whether it lies in the iteration before."""
+    shown_by: int | None = None
+    """The side whose row is the operator, if the other's is only a later result."""
 
 
 @dataclass
@@ -117,7 +119,36 @@ def no_gradient(case: Case) -> Origin | None:
     summary = (
         f"{case.weight} gets no gradient in {lacking}, where it is frozen or its result is detached from the loss."
     )
-    return case.origin("computed", summary)._replace(measured=-1)
+    return case.origin("computed", summary)._replace(
+        other_row=int(case.seen.other_weights.value[case.lead.weight]), measured=-1
+    )
+
+
+def hidden_argument(case: Case) -> Origin | None:
+    if case.lead.kind != "argument":
+        return None
+    summary = f"{sites.subject(case.base, case.row)} is called differently, though rounding hides the effect so far."
+    return case.origin("computed", summary + sites.other_arguments(case.seen, case.row))._replace(
+        what="argument", measured=-1
+    )
+
+
+def spoilt_in_one_trace(case: Case) -> Origin | None:
+    """Only one run shows the operators of this step, as a capture does where it went wrong. NaN needs no partner."""
+    seen = case.seen
+    if case.row < 0 or not seen.paired[case.row] or not seen.matching.is_one_sided:
+        return None
+    side = int(seen.other.outline.shows_operators)
+    step, signs = (case.base, case.other)[side], (seen.ours.signs[case.row], seen.theirs.signs[case.row])
+    if not signs[side] or signs[1 - side]:
+        return None
+    row = tracing.first_spoilt(step, (case.row, case.partner)[side])
+    name, blind = ("BASE", "OTHER") if side == 0 else ("OTHER", "BASE")
+    cause: Cause = "batch" if step.outline.batch[row] else "computed"
+    what = "NaN" if step.values.signs[row] & table.NAN else "infinity"
+    where = f"the batch holds {what}" if cause == "batch" else f"{what} first shows in {sites.subject(step, row)}"
+    summary = f"In {name}, {where}. {blind} stays finite, and does not show this iteration's operators."
+    return Origin(cause, case.row if side else row, row if side else case.partner, summary, shown_by=side)
 
 
 def other_portions(case: Case) -> Origin | None:
@@ -287,6 +318,8 @@ RULES: tuple[Callable[[Case], Origin | None], ...] = (
     initial_weight,
     update,
     no_gradient,
+    hidden_argument,
+    spoilt_in_one_trace,
     other_portions,
     other_fingerprint,
     loss_alone,

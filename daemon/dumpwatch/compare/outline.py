@@ -36,6 +36,8 @@ class Outline:
         calls = graph.calls
         self.output: Mask = calls.output[ids]
         self.traits = calls.traits[ids]
+        products = self.output & self.real & (self.traits & operators.MIXES != 0) & (rows["size"] > 0)
+        self.unit = np.maximum(self.unit, precision.units_by_digits(rows) * products)
         self.call = _numbered(calls.call[ids], ids)
         self.starts: Places = np.unique(self.call, return_index=True)[1]
         """By call: its first row."""
@@ -81,10 +83,21 @@ class Outline:
         return inputs
 
     @cached_property
-    def arity(self) -> NDArray[np.float64]:
-        """How many tensors of several real numbers the row's call takes."""
-        taken = ~self.output & self.real & self.counts & (self.size > 1)
-        return np.asarray(np.bincount(self.call, taken, len(self.starts))[self.call])
+    def weighted(self) -> NDArray[np.float64]:
+        """How many elements of weights the row's call takes. A layer may be applied in parts, or its bias apart."""
+        taken = ~self.output & self.holds_weight & self.counts
+        return np.asarray(np.bincount(self.call, taken * self.size, len(self.starts))[self.call])
+
+    @cached_property
+    def of_operator(self) -> Mask:
+        """The rows of calls that are neither modules nor summaries of the step."""
+        is_summary = np.isin(self.ids, [each.gradient for each in self.landmarks.weights if each.gradient is not None])
+        is_summary = (is_summary | self.has(roles.IS_LOSS)) & ~self.in_call_with(~self.output)
+        return np.asarray(self.operator & ~self.container & (self.phase != STORED) & ~is_summary)
+
+    @cached_property
+    def shows_operators(self) -> bool:
+        return bool((self.of_operator & (self.phase == FORWARD)).any())
 
     @cached_property
     def coarsest(self) -> float:

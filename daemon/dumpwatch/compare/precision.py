@@ -79,6 +79,18 @@ def units(layouts: Sequence[Layout]) -> Numbers:
     return np.array([UNITS.get(each.dtype, SINGLE * (each.dtype == "unknown")) for each in layouts])
 
 
+def units_by_digits(rows: Rows) -> Numbers:
+    """That of a short type where both extremes have only its digits, and else 0.
+
+    NumPy has no bfloat16, so a dump may store it as float32.
+    """
+    extremes = np.stack([rows["max"], rows["min"]])
+    is_telling = (extremes % 1 > 0).all(axis=0) & (extremes[0] != extremes[1])
+    digits = np.frexp(extremes)[0]
+    fits = [is_telling & (digits / unit % 1 == 0).all(axis=0) for unit in (2.0**-4, UNITS["bfloat16"], HALF)]
+    return np.select(fits, [0, UNITS["bfloat16"], HALF], 0)  # very few digits are those of a constant
+
+
 def values_of(rows: Rows, unit: Numbers) -> Values:
     count = rows["count"]
     root = np.sqrt(np.fmax(count, 1))

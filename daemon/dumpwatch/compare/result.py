@@ -38,6 +38,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     what: What = "values"
     other_iteration: int
     module: str | None = None
+    other_module: str | None = None
     operator: str | None = None
     """The call inside the module that `node` names, where the run shows it."""
     user_source: str | None = None

@@ -22,7 +22,7 @@ KINK = 0.03
 """Once the forward passes differ at all, a rectifier or a maximum may pass a gradient in one run only."""
 CHOICE = 0.5
 """After a choice that rounding may have turned, such as that of an expert."""
-DRIFTED_FORWARD, DRIFTED_BACKWARD, DRIFTED_UPDATE = 0.02, 0.6, 0.15
+DRIFTED_FORWARD, DRIFTED_BACKWARD, DRIFTED_UPDATE = (0.003, 0.02), 0.6, 0.003
 """The least tolerances once the weights have drifted apart. A kink can enlarge the drift at any time."""
 UPDATE_SPREAD = 2.0
 """An adaptive optimizer turns a relative error g of the gradient into about the root of g, by flipping signs."""
@@ -64,7 +64,8 @@ class Carried:
     @property
     def floor(self) -> float:
         """The tolerance with which a forward pass begins."""
-        return max(DRIFTED_FORWARD, DRIFT * max(self.forward, self.weights)) if self.has_drifted else 0.0
+        least = float(np.clip(UPDATE_SPREAD * self.backward**0.5, *DRIFTED_FORWARD))
+        return max(least, DRIFT * max(self.forward, self.weights)) if self.has_drifted else 0.0
 
 
 def forward_tolerances(step: Step, unit: Numbers, gaps: Numbers, anchors: Mask, carried: Carried) -> Numbers:

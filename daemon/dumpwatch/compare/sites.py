@@ -1,6 +1,7 @@
 """Where a row's call was made, and sentences about how it differs from its partner."""
 
 import math
+import re
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from dumpwatch.roles import Fact
 MAX_ARGUMENTS = 3
 MAX_ARGUMENT_LENGTH = 60
 MAX_OPTIMIZER_CALLS = 12
+_FRACTION = re.compile(r"-?\d+(\.\d+|(\.\d+)?e-\d+)")
 _MOMENTS = ("maximum", "minimum", "mean", "norm")
 _OF_UPDATES = {
     Fact.RATE: "The learning rate is",
@@ -45,11 +47,12 @@ def module_of(step: Step, row: int) -> str | None:
     if forward := step.graph.forward_of(step.tensor(row)):
         results = (each for each in np.flatnonzero(step.outline.output).tolist() if step.node(each) == forward)
         row = next(results, row)
-    if step.outline.container[row] or not step.outline.operator[row]:
-        if (paths := step.outline.modules.get(row)) is not None:
-            return paths[0] or None
-        if step.outline.container[row]:
-            return None
+    outline = step.outline
+    if outline.container[row]:
+        own = (paths for each, paths in outline.modules.items() if outline.call[each] == outline.call[row])
+        return next(own, ("",))[0] or None
+    if not outline.operator[row] and row in outline.modules:
+        return outline.modules[row][0] or None
     around = enclosing_result(step, row)
     if around in step.outline.modules:
         return step.outline.modules[around][0] or None
@@ -86,6 +89,8 @@ def how_it_differs(seen: Inspection, row: int) -> str:
         return (
             f"its statistics agree, but its elements differ by {wording.share(seen.apart(row))}, as if in another order"
         )
+    if seen.strays[row] and seen.stored[row] and not seen.differs[row]:
+        return "a few of its elements differ"
     a, b = seen.ours.moments[row].copy(), seen.theirs.moments[row].copy()
     apart = np.nan_to_num(np.abs(a - b) * (1, 1, 1, precision.AVERAGING))
     a[RMS], b[RMS] = (each[RMS] * math.sqrt(seen.ours.sizes[row]) for each in (a, b))
@@ -97,7 +102,7 @@ def how_it_differs(seen: Inspection, row: int) -> str:
     return f"{name} is {wording.against(a[which], b[which])}"
 
 
-def other_arguments(seen: Inspection, row: int) -> str:
+def other_arguments(seen: Inspection, row: int, fractions_only: bool = False) -> str:
     partner = int(seen.partners[row])
     if partner < 0 or not seen.matching.kin[row]:
         return ""
@@ -106,6 +111,8 @@ def other_arguments(seen: Inspection, row: int) -> str:
     )
     # Two frameworks number and name their arguments differently, so only those that both give are compared.
     names = [name for name in ours if name in theirs and not _are_equal(ours[name], theirs[name])]
+    if fractions_only:
+        names = [name for name in names if _FRACTION.fullmatch(ours[name]) and _FRACTION.fullmatch(theirs[name])]
     return "".join(
         (
             f" Its argument {name} is {ours[name][:MAX_ARGUMENT_LENGTH]} in BASE and"
@@ -189,7 +196,7 @@ def growth(seen: Inspection, row: int) -> str:
     """How large the difference is at its origin, and at the last layer."""
     outline = seen.base.outline
     layers = np.flatnonzero(seen.anchors & (outline.phase == FORWARD) & (outline.size > 1) & np.isfinite(seen.gaps))
-    if row < 0 or not seen.paired[row] or not math.isfinite(seen.apart(row)):
+    if row < 0 or not seen.paired[row] or not seen.allowed(row) < seen.apart(row) < math.inf:
         return ""
     text = f"The difference is {wording.share(seen.apart(row))} there"
     text += f", where rounding explains {wording.share(seen.allowed(row))}" if seen.tolerances[row] else ""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dumpwatch import roles
+from dumpwatch import roles, table
 from dumpwatch.compare.inspection import Inspection
 from dumpwatch.compare.outline import FORWARD, STORED, Mask
 from dumpwatch.compare.step import Step
@@ -44,8 +44,21 @@ def trace(seen: Inspection, start: int) -> Trace:
         if not (len(earlier) and walk.has_unknown_source(row)):
             break
         row = int(earlier[-1])
+    if seen.matching.is_one_sided:
+        return Trace(row, -1, -1)
     _, (ours, theirs) = walk.ancestors(row)
     return Trace(row, min(ours, default=-1), min(theirs, default=-1))
+
+
+def first_spoilt(step: Step, start: int) -> int:
+    """The earliest row that leads to this one, and holds NaN or infinity as all between them do."""
+    found, waiting = {start}, [start]
+    while waiting:
+        new = [each for each in _parents(step, waiting.pop()) if step.values.signs[each] and each not in found]
+        found.update(new)
+        waiting += new
+    # A mask of minus infinity is older than the fault that it takes part in.
+    return min(found, key=lambda row: (step.values.signs[row] == table.NEG_INF, row))
 
 
 class _Walk:

@@ -12,6 +12,8 @@ from dumpwatch.compare.precision import MEAN, RMS, Numbers, Values
 
 ROUNDINGS = 3
 """How often an optimizer may round a weight in one update."""
+OTHER_NORM, OTHER_SPEED = 1.4, 3.0
+"""A ratio of two movements that no noise explains: by the norms of the updates, and by the weights' statistics."""
 SAMPLING = 0.05
 """The norm of an update is estimated from a sample of its elements, which two runs need not share."""
 
@@ -64,11 +66,12 @@ def disagreement(
     if not shown.any():
         return None
     lone = rounding.LONE_UPDATE * np.maximum(tolerance, rounding.UPDATE_SPREAD * np.sqrt(own_noise))
-    # Noise gives a weight another movement, but never none at all.
-    is_still = (share > 0.5) & ((ratios == 0) | np.isinf(ratios)) & (own_noise < 0.5)
+    # Noise gives a weight another direction, but about the same speed.
+    limit = np.where(np.isnan(ours.change.typical + theirs.change.typical), OTHER_SPEED, OTHER_NORM)
+    other_speed = (share > 1 - 1 / OTHER_NORM) & (np.fmax(ratios, 1 / ratios) > limit + rounding.DRIFT * own_noise)
     beyond = share > tolerance
     if not (is_exact or 2 * beyond.sum() > shown.sum()):
-        beyond = (share > lone) | is_still | np.isinf(share)
+        beyond = (share > lone) | other_speed | np.isinf(share)
     if not beyond.any():
         return None
     first = int(beyond.argmax())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dumpwatch.compare import assignment, names
-from dumpwatch.compare.outline import STORED, Outline, Places
+from dumpwatch.compare.outline import STORED, UPDATE, Outline, Places
 from dumpwatch.compare.precision import Values
 from dumpwatch.compare.step import Step
 from dumpwatch.graph import Weight
@@ -39,9 +39,10 @@ def rows_of(outline: Outline, weights: list[Weight]) -> WeightRows:
     written = np.where(
         (update >= 0) & outline.output[update] & (outline.size[update] == outline.size[value]), update, -1
     )
-    return WeightRows(
-        value, before, after, written, places(lambda each: each.gradient), places(lambda each: each.change)
-    )
+    gradient = places(lambda each: each.gradient)
+    if outline.graph.shows.roles_are_inferred:  # any single number that an optimizer reads may pass for a gradient
+        gradient[(outline.size[gradient] == 1) & (outline.phase[gradient] == UPDATE)] = -1
+    return WeightRows(value, before, after, written, gradient, places(lambda each: each.change))
 
 
 def shown_in(step: Step) -> list[Weight]:

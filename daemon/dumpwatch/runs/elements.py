@@ -50,18 +50,23 @@ def files_of(reader: RunReader, head: StepHeader, rows: Rows) -> list[File]:
     return [queue.popleft()[1:] if queue else _NO_FILE for queue in queues]
 
 
-def mean_differences(pairs: Sequence[tuple[File, File]], workers: int) -> NDArray[np.float64]:
-    """For each pair of files: the mean of abs(a - b), or NaN if they cannot be compared."""
+def differences(
+    pairs: Sequence[tuple[File, File]], tolerances: Sequence[tuple[float, float]], workers: int
+) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """For each pair of files: the mean of abs(a - b), and whether any element is beyond its rtol and atol.
+
+    They are NaN and False where the files cannot be compared.
+    """
     rows = table.blank(len(pairs))
     rows["part"] = [part for (_, part), _ in pairs]
-    asks = {at: Ask(previous=other) for at, (_, other) in enumerate(pairs)}
+    asks = {at: Ask(previous=other, tolerances=(tolerances[at],)) for at, (_, other) in enumerate(pairs)}
     measured = measure(Job([path for (path, _), _ in pairs], rows, np.ones(len(pairs), bool), asks), workers)
-    differences = np.full(len(pairs), np.nan)
+    means, beyond = np.full(len(pairs), np.nan), np.zeros(len(pairs), bool)
+    is_finite = measured.rows["flags"] & table.NON_FINITE == 0
     for at, answer in measured.answers.items():
-        if isinstance(answer.change, Change):
-            differences[at] = answer.change.abs_mean_difference
-    differences[measured.rows["flags"] & table.NON_FINITE != 0] = np.nan
-    return differences
+        if isinstance(answer.change, Change) and is_finite[at]:
+            means[at], beyond[at] = answer.change.abs_mean_difference, not answer.change.close[0]
+    return means, beyond
 
 
 def are_shuffled(one: File, other: File) -> bool:
