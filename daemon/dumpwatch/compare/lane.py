@@ -111,6 +111,9 @@ class Lane:
         if last and last.base.iteration + 1 == base.iteration and len(last.weights.after) == len(self.weights):
             ours = ours.where(ours.known, last.base.values.at(last.weights.after))
             theirs = theirs.where(theirs.known, last.other.values.at(last.other_weights.after))
+        if self._entering and self.carried.exact:  # while they are equal, it matters little how long ago that was
+            is_shown = ours.known | theirs.known
+            return ours.where(is_shown, self._entering[0]), theirs.where(is_shown, self._entering[1])
         return ours, theirs
 
     def _initial_weight(self, seen: Inspection, ours: Values, theirs: Values) -> Lead | None:

@@ -55,8 +55,9 @@ class Matching:
     def unmatched(self) -> tuple[Mask, Mask]:
         """The rows that have no partner, though the other step could have shown one."""
         ours, theirs = self.free()
-        if self.is_one_sided:
-            return ours & ~self.base.of_operator, theirs & ~self.other.of_operator
+        for own, outline in ((ours, self.base), (theirs, self.other)):
+            own &= ~(outline.of_operator & self.is_one_sided)
+            own &= ~((outline.phase == STORED) & outline.graph.shows.traces_some_steps)  # it takes them in turns
         return ours, theirs
 
     @property
