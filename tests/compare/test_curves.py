@@ -28,7 +28,7 @@ def compared(folder, other, base=None, first=0):
 def test_rounding_that_grows_is_said_to_be_that(tmp_path, seed):
     found = compared(tmp_path, drifted(seed))
     assert (found.verdict, found.compared, found.matched) == ("same", "curves", 300)
-    assert "Rounding grows over the iterations" in found.summary
+    assert "grows gradually, as rounding does" in found.summary
 
 
 @pytest.mark.parametrize("seed", range(1, 6))

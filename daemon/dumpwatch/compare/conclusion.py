@@ -82,10 +82,13 @@ def _without_difference(findings: Findings, curve: Pair) -> tuple[Verdict, str]:
             )
             return "unknown", f"{lack}. Record the same model in the same way in both runs."
     elif curves.is_too_short(curve):
-        if not (points := len(curve.iterations)):
+        if not (points := int(np.isfinite(curve.ours + curve.theirs).sum())):
             return (
                 "unknown",
-                "The runs have no iteration with a loss or a tensor in common. Record the same iterations of both.",
+                (
+                    "The runs have no iteration with a finite loss or a tensor in common."
+                    " Record the same iterations of both."
+                ),
             )
         return (
             "unknown",

@@ -26,6 +26,8 @@ AFTER_EQUAL = 1e-3
 """The same, for curves that were equal in every digit for a whole window."""
 BIAS, LEAST_BIAS = 2.0, {"loss": 0.05, "gradient_norm": 0.5}
 """A lasting distance must be so many times the curves' jitter, and this share of their level."""
+EARLY = 0.2
+"""That share is so much smaller in the first window, where rounding has had no time to grow."""
 SURE = 8.0
 """With equal batches the jitter cancels, and it is enough to be so many times that of the distance."""
 SMALL = 0.05
@@ -69,7 +71,9 @@ def parting(loss: Pair, norm: Pair, rate: Pair, drifted: bool) -> Parting | None
     for whole in (loss, norm):
         pair = whole.at(np.isfinite(whole.ours) & np.isfinite(whole.theirs))
         if len(pair.ours) >= MIN_POINTS:
-            found += [None if drifted else _leap(pair), _bias(pair)]
+            # A single hard batch makes the gradient norm of a healthy run leap.
+            may_leap = drifted or (whole is norm and have_other_batches(pair))
+            found += [None if may_leap else _leap(pair), _bias(pair)]
     first = min(filter(None, found), key=lambda each: each.iteration, default=None)
     other_rate = _other_rate(rate, loss, first is not None)
     return other_rate if other_rate and not (first and first.iteration < other_rate.iteration) else first
@@ -78,7 +82,7 @@ def parting(loss: Pair, norm: Pair, rate: Pair, drifted: bool) -> Parting | None
 def levels(pair: Pair) -> Numbers:
     """The size of the values around each point, so that one near zero makes no distance look large."""
     sizes = np.maximum(np.abs(pair.ours), np.abs(pair.theirs))
-    return np.asarray(np.maximum(_trailing(sizes).mean(axis=1), SMALL * sizes[:WINDOW].mean() + 1e-300))
+    return np.asarray(np.maximum(_trailing(sizes).mean(axis=1), sizes).clip(SMALL * sizes[:WINDOW].mean() + 1e-300))
 
 
 def distances(pair: Pair) -> Numbers:
@@ -136,9 +140,8 @@ def _bias(pair: Pair) -> Parting | None:
     middle, level = np.median(apart, axis=1), level[length - 1 :]
     own = np.maximum(*(_jitter(sliding_window_view(each, length)) for each in (pair.ours, pair.theirs)))
     noise = np.minimum(BIAS * own, SURE * _jitter(apart))
-    beyond = (np.abs(middle) > np.maximum(noise, LEAST_BIAS[pair.curve] * level)) & (apart * middle[:, None] > 0).all(
-        axis=1
-    )
+    least = LEAST_BIAS[pair.curve] * level * np.where(np.arange(len(middle)), 1, EARLY)
+    beyond = (np.abs(middle) > np.maximum(noise, least)) & (apart * middle[:, None] > 0).all(axis=1)
     # Runs that drift apart by rounding come together again, as one has a spike and then the other.
     lasts = np.array([False]) if not beyond.any() else beyond & _keeps_side(pair, np.sign(middle))
     if not lasts.any():

@@ -38,9 +38,10 @@ def agreement(findings: Findings, curve: Pair) -> str:
             text += f" In iteration {seen.base.iteration} the layers differ by up to {wording.share(seen.level)}."
     first, worst = precision.largest(apart[:2]), int(apart.argmax())
     if apart[worst] > GROWN * max(first, precision.SINGLE) and not curves.have_other_batches(curve):
+        text += " Rounding grows over the iterations:" if seen else " The distance grows gradually, as rounding does:"
         begin = f"from {wording.share(first)} at first " if first else ""
         return (
-            f"{text} Rounding grows over the iterations: the {name} drift apart {begin}to"
+            f"{text} the {name} drift apart {begin}to"
             f" {wording.share(apart[worst])} in iteration {curve.iterations[worst]}."
         )
     return f"{text} The {name} differ by at most {wording.share(apart[worst])}." if seen and apart.any() else text
@@ -70,14 +71,14 @@ def of(findings: Findings, loss: Pair, verdict: Verdict) -> Iterator[str]:
                 f" such as {file.path}: {file.reason}."
             )
     if findings.first:
-        yield from _of_tensors(findings, findings.first, verdict)
+        yield from _of_tensors(findings, findings.first, loss, verdict)
     elif base.has_tensors != other.has_tensors and base.heads and other.heads:
         yield f"{'OTHER' if base.has_tensors else 'BASE'} has no tensors, so only the curves were compared."
     if verdict == "same" and not (is_finite := np.isfinite(loss.ours)).all():
         yield f"Neither run's loss is finite in iteration {loss.iterations[is_finite.argmin()]}; see `dumpwatch check`."
 
 
-def _of_tensors(findings: Findings, seen: Inspection, verdict: Verdict) -> Iterator[str]:
+def _of_tensors(findings: Findings, seen: Inspection, loss: Pair, verdict: Verdict) -> Iterator[str]:
     if seen.matching.divided and verdict == "same":
         shapes = seen.matching.portion_shapes()
         yield (
@@ -86,6 +87,9 @@ def _of_tensors(findings: Findings, seen: Inspection, verdict: Verdict) -> Itera
         )
     if findings.one_sided:
         yield f"Only one run shows the operators of {_numbered('iteration', sorted(findings.one_sided))}."
+    last = max(findings.iterations)
+    if passed := np.setdiff1d(loss.iterations[loss.iterations < last], list(findings.iterations)).size:
+        yield f"Only the curves were compared in {amounts.count(passed, 'iteration')}, whose tensors were not kept."
     if seen.is_shuffled:
         yield "The runs take the samples of a batch in another order, so activations were compared by their statistics."
     if verdict == "same" and (lead := next(filter(None, (lane.harmless for lane in findings.lanes)), None)):
@@ -93,7 +97,7 @@ def _of_tensors(findings: Findings, seen: Inspection, verdict: Verdict) -> Itera
             f"The result of {sites.subject(lead.seen.base, lead.row)} differs,"
             " but neither the loss nor a gradient does."
         )
-    if findings.saturated is not None and findings.saturated <= max(findings.iterations):
+    if findings.saturated is not None and findings.saturated <= last:
         yield (
             f"From iteration {findings.saturated} on,"
             " rounding has grown so far that it hides all but other batches, rates and curves."

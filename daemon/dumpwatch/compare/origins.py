@@ -306,7 +306,7 @@ def operator(case: Case) -> Origin:
     types = sites.other_types(seen, row)
     summary = f"{sites.subject(case.base, row)} gives {result}{inputs}: {case.how}.{arguments}{types}"
     if outline.phase[row] == FORWARD and not arguments:
-        summary += sites.like_a_shorter_type(seen, row)
+        summary += sites.why_products_differ(seen, row)
     elif outline.phase[row] == BACKWARD:
         summary += sites.like_a_loss_scale(seen, row)
     origin = case.origin("update" if outline.phase[row] == UPDATE else "computed", summary)

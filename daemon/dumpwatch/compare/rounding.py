@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,9 +37,15 @@ SATURATED = 1.5
 LEAST = 32 * SINGLE
 """For a loss or a gradient, which are long sums even where no row shows their terms."""
 MAX_GAIN = 100.0
+APPROXIMATION, CLAMPED_TANH = 40.0, 500.0
+"""In units of float32. Libraries approximate functions such as exp, and MindSpore's tanh is 1 from 5 on."""
 
 _CHOOSES = re.compile(r".*(topk|router|moe|experts|fakequant).*|(arg)?sort|argmin|round")
 _CANCELS = re.compile(r"add|addn|sub|sum|mean")
+_APPROXIMATED = re.compile(
+    r".*(softmax|sigmoid|attention|gelu|entropy).*|[sc]?elu|silu|swish|softplus|exp|log|erf|sin|cos"
+)
+_HAS_TANH = re.compile(r"tanh|mish|lstm|gru|rnn.*")
 _PERIODIC = ("sin", "cos", "exp")
 
 
@@ -72,8 +80,7 @@ def forward_tolerances(step: Step, unit: Numbers, gaps: Numbers, anchors: Mask, 
     """For each row of the base step. `unit` is the coarser of the two runs', and `gaps` are 0 without a partner."""
     outline = step.outline
     forward = (outline.phase == FORWARD) & outline.counts
-    kinds = _Kinds.of(outline)
-    # A whole number that was stored in a float, such as a mask, tells nothing of the type that the job computes in.
+    kinds = _Kinds(*np.array(list(map(_kinds_of, outline.families)))[outline.call].T)
     coarsest = np.maximum.accumulate(np.where(forward & ~outline.holds_weight, unit, 0))
     # Sums are taken in float32 at least, and the error of one grows with the root of its length.
     summing = np.minimum(unit, SINGLE) * np.sqrt(_lengths(outline))
@@ -83,6 +90,9 @@ def forward_tolerances(step: Step, unit: Numbers, gaps: Numbers, anchors: Mask, 
     # Several rows of one call, or of a module and its last operator, must not excuse each other.
     before = np.append(0, seen)[np.minimum(outline.starts[outline.call], _first_copies(step, anchors))]
     tolerances: Numbers = (own + SPREAD * before + carried.floor) * _since_last(anchors, _gains(step, kinds) * forward)
+    tolerances += SINGLE * _since_last(
+        anchors, (APPROXIMATION * kinds.approximates + CLAMPED_TANH * kinds.has_tanh) * forward
+    )
     may_turn = np.maximum.accumulate(kinds.chooses & forward & ((coarsest >= HALF) | carried.has_drifted))
     return np.where(may_turn, np.maximum(tolerances, CHOICE), tolerances)
 
@@ -103,22 +113,27 @@ def update_tolerance(carried: Carried, drifted: bool) -> float:
     return max(noise, DRIFTED_UPDATE + DRIFT * carried.weights if drifted else SAME_UPDATE)
 
 
-@dataclass
-class _Kinds:
+class _Kinds(NamedTuple):
     chooses: Mask
     cancels: Mask
     periodic: Mask
     attends: Mask
     normalises: Mask
+    approximates: Mask
+    has_tanh: Mask
 
-    @staticmethod
-    def of(outline: Outline) -> "_Kinds":
-        distinct, which = np.unique(outline.families, return_inverse=True)
-        answers = [
-            (_CHOOSES.fullmatch(name), _CANCELS.fullmatch(name), name in _PERIODIC, "attention" in name, "norm" in name)
-            for name in distinct.tolist()
-        ]
-        return _Kinds(*np.array(answers, object).astype(bool)[which[outline.call]].T)
+
+@lru_cache(4096)
+def _kinds_of(family: str) -> tuple[bool, ...]:
+    return (
+        bool(_CHOOSES.fullmatch(family)),
+        bool(_CANCELS.fullmatch(family)),
+        family in _PERIODIC,
+        "attention" in family,
+        "norm" in family,
+        bool(_APPROXIMATED.fullmatch(family)),
+        bool(_HAS_TANH.fullmatch(family)),
+    )
 
 
 def _lengths(outline: Outline) -> Numbers:
@@ -162,8 +177,8 @@ def _gains(step: Step, kinds: _Kinds) -> Numbers:
 
 def _since_last(anchors: Mask, gains: Numbers) -> Numbers:
     """The largest gain since the anchor before each row, from which on the observed error takes over."""
-    stretch: Numbers = np.cumsum(anchors) - anchors
-    return np.maximum(np.maximum.accumulate(gains + stretch * 2 * MAX_GAIN) - stretch * 2 * MAX_GAIN, 1)
+    stairs: Numbers = (np.cumsum(anchors) - anchors) * (gains.max() + 1)
+    return np.maximum(np.maximum.accumulate(gains + stairs) - stairs, 1)
 
 
 def _first_copies(step: Step, anchors: Mask) -> np.typing.NDArray[np.intp]:

@@ -18,6 +18,7 @@ from dumpwatch.roles import Fact
 MAX_ARGUMENTS = 3
 MAX_ARGUMENT_LENGTH = 60
 MAX_OPTIMIZER_CALLS = 12
+GROSS = 0.1
 _FRACTION = re.compile(r"-?\d+(\.\d+|(\.\d+)?e-\d+)")
 _MOMENTS = ("maximum", "minimum", "mean", "norm")
 _OF_UPDATES = {
@@ -113,6 +114,10 @@ def other_arguments(seen: Inspection, row: int, fractions_only: bool = False) ->
     names = [name for name in ours if name in theirs and not _are_equal(ours[name], theirs[name])]
     if fractions_only:
         names = [name for name in names if _FRACTION.fullmatch(ours[name]) and _FRACTION.fullmatch(theirs[name])]
+    elif not names:
+        lone, other_lone = _fractions_only_in(ours, theirs), _fractions_only_in(theirs, ours)
+        if len(lone) == len(other_lone) == 1:
+            return f" BASE gives it {lone[0]}, and OTHER {other_lone[0]}."
     return "".join(
         (
             f" Its argument {name} is {ours[name][:MAX_ARGUMENT_LENGTH]} in BASE and"
@@ -120,6 +125,16 @@ def other_arguments(seen: Inspection, row: int, fractions_only: bool = False) ->
         )
         for name in names[:MAX_ARGUMENTS]
     )
+
+
+def _fractions_only_in(own: dict[str, str], others: dict[str, str]) -> list[str]:
+    return [
+        value if name.isdecimal() else f"{name}={value}"
+        for name, value in own.items()
+        if _FRACTION.fullmatch(value)
+        and float(value) % 1
+        and not any(_are_equal(value, each) for each in others.values())
+    ]
 
 
 def _are_equal(ours: str, theirs: str) -> bool:
@@ -134,11 +149,14 @@ def other_types(seen: Inspection, row: int) -> str:
     return "" if ours == theirs or not seen.paired[row] else f" Its type is {ours} in BASE and {theirs} in OTHER."
 
 
-def like_a_shorter_type(seen: Inspection, row: int) -> str:
-    """Accelerators may multiply float32 with the digits of float16, and the tensors' types do not show it."""
-    fits = seen.unit == SINGLE and HALF / 30 < seen.gaps[row] < 2 * HALF
-    if fits and seen.base.outline.traits[row] & operators.MIXES:
+def why_products_differ(seen: Inspection, row: int) -> str:
+    """Two causes that neither the types nor the statistics of the factors show."""
+    if not seen.base.outline.traits[row] & operators.MIXES:
+        return ""
+    if seen.unit == SINGLE and HALF / 30 < seen.gaps[row] < 2 * HALF:
         return " That is as much as TF32 or HF32 would make; see whether one of the runs multiplies in it."
+    if GROSS < seen.gaps[row] < math.inf and not seen.knows_elements(row):
+        return " Statistics do not show the order of elements, so an input may be transposed or permuted."
     return ""
 
 
