@@ -59,7 +59,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     with subprocess.Popen([*COMMAND, "compare", run, run], stdout=subprocess.DEVNULL, stderr=theirs, env=environment):
         os.close(theirs)
         shown = b""
-        with pytest.raises(OSError, match="Input/output"):  # noqa: PT012
+        with pytest.raises(OSError, match="Input/output"):
             while True:
                 shown += os.read(ours, 4096)
     os.close(ours)

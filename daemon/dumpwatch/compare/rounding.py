@@ -72,7 +72,7 @@ class Carried:
     @property
     def floor(self) -> float:
         """The tolerance with which a forward pass begins."""
-        least = float(np.clip(UPDATE_SPREAD * self.backward**0.5, *DRIFTED_FORWARD))
+        least = float(np.clip(UPDATE_SPREAD * self.backward**0.5, *DRIFTED_FORWARD)) + OWN * self.unit
         return max(least, DRIFT * max(self.forward, self.weights)) if self.has_drifted else 0.0
 
 
@@ -101,7 +101,7 @@ def backward_tolerance(forward: float, is_exact: bool, carried: Carried) -> floa
     """From the tolerance at the end of the forward pass."""
     if is_exact:
         return BACKWARD_SPREAD * forward
-    least = max(DRIFTED_BACKWARD, DRIFT * carried.backward) if carried.has_drifted else KINK
+    least = max(DRIFTED_BACKWARD + OWN * carried.unit**0.5, DRIFT * carried.backward) if carried.has_drifted else KINK
     return max(least, BACKWARD_SPREAD * forward + forward**0.5)
 
 
