@@ -22,6 +22,8 @@ def report(findings: Findings, detail: bool) -> Report:
     base, other = findings.base, findings.other
     ours, theirs = base.curve(None), other.curve(None)
     loss, norm, rate = (curves.pair_of(ours, theirs, name, findings.offset) for name in _CURVES)
+    if findings.steps and len(base.heads) != len(other.heads):
+        norm = norm.at(slice(0))  # it may be that of one rank's share of the batch
     origin = origins.origin_of(*findings.lead) if findings.lead and findings.related else None
     first = _of_tensors(*findings.lead, origin, loss) if findings.lead and origin else None
     if not findings.steps or findings.related:

@@ -22,6 +22,8 @@ HARMLESS = 30.0
 """A result that is this many tolerances off would show in the gradients, if anything depended on it."""
 SMALL_LOSS = 0.2
 """A loss counts as no smaller than this share of the largest so far."""
+SUM_OF_WEIGHTS = 10.0
+"""About how much larger a layer's result is than one element of its weight."""
 SKIPPING = 0.5
 """The tolerance of the weights' movement over iterations that were not recorded."""
 TRUSTED_BATCHES = 3
@@ -232,12 +234,14 @@ class Lane:
         carried.usual_backward = max(carried.usual_backward, usual)
         # Parts of a bias may have no true gradient, as that of a key has not, and then its update is all rounding.
         rows = seen.weights.gradient
-        is_matrix = np.array([len(seen.base.outline.layouts[row].shape) > 1 for row in rows.tolist()], bool)
-        own = np.where((rows >= 0) & seen.paired[rows] & is_matrix & is_shown, seen.gaps[rows], np.nan)
+        own = np.where((rows >= 0) & seen.paired[rows] & self.weights.is_matrix & is_shown, seen.gaps[rows], np.nan)
         self._own_noise = np.fmax(own, self._own_noise) if len(own) == len(self._own_noise) else own
 
     def _note_drift(self, ours: Values, theirs: Values) -> None:
-        gaps = precision.gaps(ours, theirs, precision.median(ours.typical))[ours.known & theirs.known]
+        """A bias may begin at zero, so it is judged by the size of the sums that it is added to."""
+        is_matrix = self.weights.is_matrix
+        usual = precision.median(ours.typical[is_matrix]) or precision.median(ours.typical)
+        gaps = precision.gaps(ours, theirs, usual * np.where(is_matrix, 1, SUM_OF_WEIGHTS))[ours.known & theirs.known]
         self.carried.weights = max(self.carried.weights, precision.largest(gaps))
         self.carried.exact &= bool(precision.are_equal(ours, theirs).all())
 

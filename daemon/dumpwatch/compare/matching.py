@@ -156,6 +156,12 @@ class Matching:
             if len(ours) == len(theirs):
                 self._add(np.array(ours), np.array(theirs))
                 self.kin[ours] |= self.partners[ours] == theirs
+        # Where a module is one operator in one run and several in the other, its input shows whether it is to blame.
+        results = [row for row in self.base.modules if self.kin[row] and self.partners[row] in self.other.modules]
+        inputs = [(self.base.module_input(row), self.other.module_input(int(self.partners[row]))) for row in results]
+        for own, partner in dict(inputs).items():
+            if self.partners[own] < 0 and self.base.size[own] == self.other.size[partner]:
+                self._add(np.array([own]), np.array([partner]), kin=False)
 
     def _pair_resized(self) -> None:
         """Layers whose results have another size, if each run has as many of their kind left over."""
@@ -202,7 +208,13 @@ def _kinds(outline: Outline) -> Iterator[tuple[int, Hashable]]:
     np.maximum.at(sizes, outline.call[shown], outline.size[shown])
     starts = outline.starts
     phases = np.where(outline.in_call_with(outline.phase == FORWARD), FORWARD, outline.phase)[starts]
-    keys = zip(phases.tolist(), outline.container[starts].tolist(), outline.families, sizes.tolist(), strict=True)
+    keys = zip(
+        phases.tolist(),
+        (outline.container + 2 * outline.operator)[starts].tolist(),
+        outline.families,
+        sizes.tolist(),
+        strict=True,
+    )
     return ((call, key) for call, key in enumerate(keys) if key[-1] > -2)
 
 

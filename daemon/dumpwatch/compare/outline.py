@@ -37,6 +37,7 @@ class Outline:
         self.output: Mask = calls.output[ids]
         self.traits = calls.traits[ids]
         products = self.output & self.real & (self.traits & operators.MIXES != 0) & (rows["size"] > 0)
+        products &= ~self.has(roles.BACKWARD) & (self.size >= 16)  # a sum that cancels has few digits in any type
         self.unit = np.maximum(self.unit, precision.units_by_digits(rows) * products)
         self.call = _numbered(calls.call[ids], ids)
         self.starts: Places = np.unique(self.call, return_index=True)[1]
@@ -73,6 +74,20 @@ class Outline:
 
     def inputs_of(self, row: int) -> list[int]:
         return self._inputs.get(int(self.call[row]), [])
+
+    def module_input(self, result: int) -> int:
+        """For a module's result: the first data that the module takes."""
+        if self.container[result]:
+            return next((row for row in self.inputs_of(result) if not self.holds_weight[row]), -1)
+        return self._first_inputs.get(self.modules[result][0], -1) if self.operator[result] else -1
+
+    @cached_property
+    def _first_inputs(self) -> dict[str | None, int]:
+        """Only a source that states its edges can tell each call's module at no cost."""
+        data = (
+            ~self.output & ~self.holds_weight & (self.size > 1) & (self.phase == FORWARD) & self.graph.shows.has_edges
+        )
+        return {self.graph.enclosing(int(self.ids[row])): row for row in np.flatnonzero(data)[::-1].tolist()}
 
     @cached_property
     def _inputs(self) -> dict[int, list[int]]:

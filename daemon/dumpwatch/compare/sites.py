@@ -151,11 +151,16 @@ def other_types(seen: Inspection, row: int) -> str:
 
 def why_products_differ(seen: Inspection, row: int) -> str:
     """Two causes that neither the types nor the statistics of the factors show."""
-    if not seen.base.outline.traits[row] & operators.MIXES:
+    outline = seen.base.outline
+    if not outline.traits[row] & operators.MIXES:
         return ""
     if seen.unit == SINGLE and HALF / 30 < seen.gaps[row] < 2 * HALF:
         return " That is as much as TF32 or HF32 would make; see whether one of the runs multiplies in it."
-    if GROSS < seen.gaps[row] < math.inf and not seen.knows_elements(row):
+    if (
+        GROSS < seen.gaps[row] < math.inf
+        and not seen.knows_elements(row)
+        and "conv" not in outline.families[outline.call[row]]
+    ):
         return " Statistics do not show the order of elements, so an input may be transposed or permuted."
     return ""
 

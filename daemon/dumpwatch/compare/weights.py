@@ -63,6 +63,8 @@ class WeightPairs:
         own = shown_in(base), shown_in(other)
         pairs = _pairs(base, other, *own, may_be_sharded)
         self.base, self.other = ([weights[pair[side]] for pair in pairs] for side, weights in enumerate(own))
+        shapes = (base.outline.layouts[base.outline.place(each.value)].shape for each in self.base)
+        self.is_matrix = np.array([len(shape) > 1 for shape in shapes], bool)
         self.share = len(pairs) / max(*map(len, own), 1)
         """Of the weights of the run that has more."""
         self.share_of_fewer = len(pairs) / max(min(map(len, own)), 1)
