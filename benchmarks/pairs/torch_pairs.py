@@ -4,10 +4,10 @@ The group `tuning` was at hand while the rules were written, and `held out` was 
 `rounding` is every model under every harmless change, and set the tolerances.
 """
 
+import contextlib
 import itertools
 from functools import partial
 
-import msprobe.pytorch  # noqa: F401  (once, before the forks)
 import torch
 from torch import bfloat16, float16, float64, nn
 
@@ -344,4 +344,6 @@ for row, (name, kind) in enumerate(MODELS.items()):
                 )
 
 if __name__ == "__main__":
+    with contextlib.suppress(ImportError):  # captures and logs do without it
+        import msprobe.pytorch  # noqa: F401  (once, before the forks)
     make(PAIRS, train)

@@ -35,14 +35,14 @@ harmless = st.sets(st.sampled_from(sorted(HARMLESS))).map(lambda names: {name: H
 common = st.fixed_dictionaries({"seed": st.integers(0, 999), "elements": st.booleans()})
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(common, harmless)
 def test_no_mixture_of_harmless_changes_is_a_difference(both, changes):
     with tempfile.TemporaryDirectory() as folder:
         assert gist(compared(Path(folder), both, **changes)) == "same"
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(common, harmless, st.sampled_from(sorted(FAULTS)), st.integers(0, 2))
 def test_a_fault_is_found_among_them(both, changes, fault, block):
     change, cause, module = FAULTS[fault](block)

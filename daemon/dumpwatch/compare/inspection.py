@@ -108,7 +108,7 @@ class Inspection:
             UNLIKE * np.maximum(self._by_statistics, self.unit), 0, np.maximum(REORDERED, 2 * self._by_statistics)
         )
         self.gaps: Numbers = np.fmax(self._by_statistics, np.where(scattered & ~self.gradients, 0, self._by_elements))
-        along = rounding.forward_tolerances(self.base, unit, self.gaps, self.anchors, carried)
+        along = rounding.forward_tolerances(self.base, unit, self.gaps, self.paired, self.anchors, carried)
         layers = np.flatnonzero(self.anchors & (outline.phase == FORWARD))
         beyond = layers[self.gaps[layers] > along[layers]]
         sound = layers[layers < beyond[0]] if len(beyond) else layers
@@ -122,7 +122,7 @@ class Inspection:
         """At the end of the forward pass, if nothing in it differed."""
         if len(beyond):  # what follows a real difference must not be excused by it
             capped = np.where(np.arange(len(unit)) < beyond[0], self.gaps, 0)
-            along = rounding.forward_tolerances(self.base, unit, capped, self.anchors, carried)
+            along = rounding.forward_tolerances(self.base, unit, capped, self.paired, self.anchors, carried)
         self.is_exact = bool(carried.exact and len(layers) and self.equal[layers].all() and self.equal[self.loss])
         self.backward_tolerance = rounding.backward_tolerance(self.forward_tolerance, self.is_exact, carried)
         later = np.isin(outline.phase, (BACKWARD, UPDATE)) | self.gradients | outline.has(roles.HOLDS_STATE)

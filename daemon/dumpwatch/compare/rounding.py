@@ -76,7 +76,9 @@ class Carried:
         return max(least, DRIFT * max(self.forward, self.weights)) if self.has_drifted else 0.0
 
 
-def forward_tolerances(step: Step, unit: Numbers, gaps: Numbers, anchors: Mask, carried: Carried) -> Numbers:
+def forward_tolerances(
+    step: Step, unit: Numbers, gaps: Numbers, paired: Mask, anchors: Mask, carried: Carried
+) -> Numbers:
     """For each row of the base step. `unit` is the coarser of the two runs', and `gaps` are 0 without a partner."""
     outline = step.outline
     forward = (outline.phase == FORWARD) & outline.counts
@@ -90,9 +92,10 @@ def forward_tolerances(step: Step, unit: Numbers, gaps: Numbers, anchors: Mask, 
     # Several rows of one call, or of a module and its last operator, must not excuse each other.
     before = np.append(0, seen)[np.minimum(outline.starts[outline.call], _first_copies(step, anchors))]
     tolerances: Numbers = (own + SPREAD * before + carried.floor) * _since_last(anchors, _gains(step, kinds) * forward)
-    tolerances += SINGLE * _since_last(
-        anchors, (APPROXIMATION * kinds.approximates + CLAMPED_TANH * kinds.has_tanh) * forward
-    )
+    # What follows an approximated function gets only as much room as that function is seen to need.
+    room = (APPROXIMATION * kinds.approximates + CLAMPED_TANH * kinds.has_tanh) * (forward & outline.output)
+    needed = np.where(paired, np.minimum(room, SPREAD * gaps / SINGLE), room)
+    tolerances += SINGLE * np.maximum(room, _since_last(anchors, needed))
     may_turn = np.maximum.accumulate(kinds.chooses & forward & ((coarsest >= HALF) | carried.has_drifted))
     return np.where(may_turn, np.maximum(tolerances, CHOICE), tolerances)
 
