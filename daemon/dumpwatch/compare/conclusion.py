@@ -133,8 +133,7 @@ def _of_tensors(lane: Lane, lead: Lead, origin: Origin, loss: Pair) -> Differenc
     sizes = (lead.update.share, lead.update.tolerance) if lead.update else sizes
     iteration = base.iteration - origin.is_earlier
     is_unseen = origin.cause == "computed" and not all(
-        step.outline.operator[row] and not step.outline.container[row] and step.outline.output[row]
-        for step, row in rows
+        row >= 0 and step.outline.of_operator[row] and step.outline.output[row] for step, row in rows
     )
     return Difference(
         iteration=iteration,
