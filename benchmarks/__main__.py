@@ -9,6 +9,7 @@ from pathlib import Path
 
 SPEED = (
     "capture",
+    "capture_mindspore",
     "kernels",
     "check",
     "compare",

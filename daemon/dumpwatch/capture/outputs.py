@@ -1,17 +1,21 @@
-"""The extremes of modules' outputs, in the steps that sample them."""
+"""The extremes of modules' outputs, of rectifiers and of attention logits, in the steps that sample them."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from .framework import Measure, Module, Tensor
-from .models import Model, join
+from .models import Model, join, kinds_of
 from .records import Key, Series
-from .stacks import Stacks
+from .stacks import Stacks, place
 
 MAX_OUTPUTS = 256
 """In one step. A model with more has them sampled in turns."""
+MASKED = -1e4
+"""A logit that is no larger is a mask."""
+
 _PASSING = {"_DropoutNd", "Dropout", "Identity", "Flatten", "Unflatten", "_Loss", "LossBase"}
 
 
@@ -53,6 +57,26 @@ class Outputs:
         series = self._add(Key(kind, path or kind), tensor, about)
         if series and is_block:
             self._follow_backward(series, tensor)
+
+    def add_rectifier(self, name: str, result: Any) -> None:
+        """A module that does nothing else has a row of its own."""
+        if self._modules and not self._is_leaf(self._modules[-1][1]) and self._measure.is_tensor(result):
+            node = f"{self._path}/{name}@{place(self._stacks.here())}".lstrip("/")
+            if self._is_due(node, False):
+                self._add(Key(name, node), result, {"role": "activation", "module": self._path or None})
+
+    def attends(self, weights: Any) -> bool:
+        """Whether a softmax is that of attention. Self-attention's is square, whatever its module is called."""
+        kinds = kinds_of(self._modules[-1][1]) if self._modules else ()
+        shape = self._measure.shape_of(weights) if self._measure.is_tensor(weights) else ()
+        is_square = len(shape) > 2 and shape[-1] == shape[-2]
+        return is_square or any(word in name.lower() for name in kinds for word in ("attention", "attn"))
+
+    def add_logits(self, sample: Callable[[], Tensor | None]) -> None:
+        node = f"{self._path}/attention_logits".lstrip("/")
+        if self._is_due(node, True) and (logits := sample()) is not None:
+            about = {"role": "activation", "fact": "attention_logits", "module": self._path or None}
+            self._add(Key("AttentionLogits", node), logits, about)
 
     def _follow_backward(self, series: Series, tensor: Tensor) -> None:
         """A framework that can also measures the gradient of a block's output."""

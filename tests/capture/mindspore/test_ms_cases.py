@@ -2,6 +2,7 @@
 
 import pytest
 
+from dumpwatch.roles import UNDUMPED
 from tests.support.captured import MS_JOBS, Rows, line_with, truth_of
 
 
@@ -35,7 +36,23 @@ def test_a_bad_pixel(server, tmp_path, style):
     assert incident.location.startswith("In sample 5 of 16") and job.status == (style != "pynative")
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in MS_JOBS.glob("fresh/*.py")))
+def test_a_trace_has_every_kind_of_operator_with_its_edges_and_cell(server, tmp_path):
+    script = MS_JOBS / "fresh/many_layers_healthy.py"
+    job = server.both(tmp_path, script, trace="1")
+    rows = Rows(job.capture)
+    tensors, declared = rows.catalog.tensors, rows.catalog.declarations
+    feeders = {tensors[at].node: own.feeders for at, own in declared.items() if tensors[at].io == "output"}
+    assert job.alerts() == [] and list(rows.of("conv.0/Conv2D.0.backward")) == [0, 1]
+    assert [tensors[at].op_type for at in feeders["Concat.0"]] == ["Flatten", "SiLU"]
+    assert [tensors[at].op_type for at in feeders["SiLU.0"]] == ["__setitem__"]
+    assert not [node for node, own in feeders.items() if UNDUMPED in (own or ())]
+    assert {"conv.0", "encoder", "gru", "out", ""} <= {name for own in declared.values() for name in own.output_of}
+
+
+FRESH = sorted(path.name for path in MS_JOBS.glob("fresh/*.py") if path.stem != "many_layers_healthy")
+
+
+@pytest.mark.parametrize("name", FRESH)
 def test_a_script_in_another_style(server, tmp_path, name):
     script = MS_JOBS / "fresh" / name
     assert server.both(tmp_path, script).gist() == truth_of(script)

@@ -4,13 +4,14 @@ import json
 import os
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from dumpwatch.capture.settings import Settings
 from tests.support.captured import ENVIRONMENT, MS_JOBS, Job, Rows, line_with
 
+COMMAND = [sys.executable, "-m", "dumpwatch"]
 STYLES = MS_JOBS / "ms_styles.py"
 
 
@@ -20,15 +21,25 @@ def test_under_msrun_the_rank_that_began_it_is_named(ms_python, tmp_path, mode):
         port = free.getsockname()[1]
     folder = Path(ms_python).parent
     options = f"--worker_num 2 --local_worker_num 2 --master_addr 127.0.0.1 --master_port {port} --join True".split()
-    environment = {**Settings(str(tmp_path / "run")).environment(), **ENVIRONMENT}
-    environment["PATH"] = f"{folder}:{os.environ['PATH']}"
+    environment = {**os.environ, **ENVIRONMENT, "PATH": f"{folder}:{os.environ['PATH']}"}
     with open(tmp_path / "stderr", "w") as log:
-        command = [folder / "msrun", *options, MS_JOBS / "ms_ranks.py", mode]
+        command = [
+            *COMMAND,
+            "capture",
+            "run",
+            "--no-watch",
+            "--",
+            folder / "msrun",
+            *options,
+            MS_JOBS / "ms_ranks.py",
+            mode,
+        ]
         status = subprocess.call(command, cwd=tmp_path, env=environment, stdout=log, stderr=log, timeout=600)
     assert status == 0
     (incident,) = Job(tmp_path, status).alerts()
     assert (incident.iteration, incident.rank, incident.source) == (4, 1, line_with(STYLES, "# backward"))
     assert sorted(incident.ranks) == [0, 1]
+    assert ("Not evaluated: gradients" in (tmp_path / "stderr").read_text()) == (mode == "graph")
 
 
 def test_model_train_with_evaluations_checkpoints_and_a_resume(server, script, tmp_path):

@@ -29,6 +29,7 @@ KEPT_SHARE = 0.015
 
 TOO_LARGE = "its update is compiled into it, and its weights are copied beforehand only in the steps of `--trace`"
 SEVERAL = "one call ran several steps, and Python saw only the end of the last"
+HIDDEN = "gradients and cells' outputs, except in replayed steps, since the update is compiled into the step."
 NOT_AGAIN = "a second run of it did not go wrong"
 
 _SCALES = ("scale_sense", "scale_value", "loss_scale")
@@ -113,6 +114,8 @@ class CompiledStep:
         loop.weights.update()
         if any(id(each) in loop.rounds.stepped for each in graph.optimizers):
             loop.end_iteration()
+        if not loop.iterations.has_begun:
+            SESSION.note_hidden(HIDDEN)
         loop.begin_launch()
         loop.ledger.collect(wait=True)
         loop.note_modes()

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
+
+from mindspore.ops.auto_generate import gen_ops_prim, pyboost_inner_prim
 
 from ..framework import Module, Tensor
 from ..models import Models
-from ..outputs import Outputs
+from ..outputs import MASKED, Outputs
 from ..records import Key, Stack
 from ..trace import Trace
 from ..weights import Weights
 from . import measure
 from .calls import Call
 from .cells import CellModel, is_holder
-from .gate import STACKS
+from .gate import GATE, STACKS, intercept, replaced
 from .replay import Replay
 from .tracer import Tracer
+
+RECTIFIERS = ("relu", "gelu", "gelu_ext", "silu", "hswish")
 
 
 class Forward:
@@ -48,6 +55,36 @@ class Forward:
         if self._surveyed and not self.replay:
             self._surveyed -= 1
             self.outputs.leave(result)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the job's own forward pass."""
+        sampled = [(gen_ops_prim, f"pyboost_{name}", name) for name in (*RECTIFIERS, "softmax")]
+        sampled.append((pyboost_inner_prim._PyboostSoftmaxPrim, "__call__", "softmax"))
+        hooks = [
+            (o, at, intercept(getattr(o, at), functools.partial(self._sample, name)))
+            for o, at, name in sampled
+            if self.surveys
+        ]
+        try:
+            with replaced(hooks), contextlib.ExitStack() as stack:
+                if self.live:
+                    stack.callback(self.live.stop)
+                    self.tracer = self.live
+                    GATE.own(self.live.start)
+                yield
+        finally:
+            self.tracer, self.surveys = None, False
+
+    def _sample(self, name: str, original: Any, primitive: Any, *args: Any) -> Any:
+        result = original(primitive, *args)
+        if self._surveyed and name != "softmax":
+            GATE.own(self.outputs.add_rectifier, name.removesuffix("_ext"), result)
+        elif self._surveyed and GATE.own(self.outputs.attends, result):
+            GATE.own(
+                self.outputs.add_logits, functools.partial(measure.logits_of, measure.first_floating(args), MASKED)
+            )
+        return result
 
     # What an inquiry asks for
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import mindspore
 import numpy as np
+from mindspore._c_expression import MSContext, ms_ctx_param
+from mindspore.graph.api import _pynative_executor
 
 from ..session import SESSION
 from ..stacks import Stacks
@@ -22,6 +24,18 @@ _ABSENT = object()
 
 class JobsError(BaseException):
     """MindSpore runs operators in the background, and raises their errors in whoever waits next: here, the capture."""
+
+
+def has_no_device() -> bool:
+    return bool(MSContext.get_instance().get_param(ms_ctx_param.device_target) == "CPU")
+
+
+def wait() -> None:
+    """For the job's own operators. An error of one of them is the job's to hear."""
+    try:
+        _pynative_executor.sync()
+    except Exception as error:
+        raise JobsError(error) from None
 
 
 class Gate:
@@ -40,6 +54,8 @@ class Gate:
             return None
         self.hidden += 1
         try:
+            if has_no_device():
+                wait()  # even a tensor's shape may wait, and hear of an error
             with np.errstate(all="ignore"):
                 return function(*arguments)
         except JobsError as error:

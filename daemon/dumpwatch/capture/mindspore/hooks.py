@@ -32,7 +32,7 @@ from .calls import RANDOM, Call, Derivative
 from .cells import OPTIMIZERS
 from .compiled import Graph, follow
 from .dumping import Runs
-from .gate import GATE, intercept
+from .gate import GATE, JobsError, intercept, wait
 from .loop import Loop
 from .measure import TENSORS
 from .replay import Reached
@@ -91,6 +91,8 @@ class Hooks:
 
     def _finish(self) -> None:
         GATE.thread = threading.get_ident()
+        with contextlib.suppress(JobsError):  # the job may have died of it
+            wait()
         GATE.own(self._note_saved)
         GATE.own(self.loop.finish)
         self._begin_loop()
@@ -199,19 +201,12 @@ class Hooks:
     def _forward(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         forward = self.loop.forward
         call = forward.replay.call if forward.replay else GATE.own(self._begin_forward, function, args, kwargs)
-        live = None if forward.replay else forward.live
         forward.depth += 1
         try:
-            if live:
-                forward.tracer = live
-                GATE.own(live.start)
-            result = run()
+            with contextlib.nullcontext() if forward.replay else forward.watching():
+                result = run()
         finally:
             forward.depth -= 1
-            if live:
-                live.stop()
-                forward.tracer = None
-            forward.surveys &= forward.replay is not None
         if call:
             call.result = result
         return result
@@ -225,8 +220,8 @@ class Hooks:
     ) -> Any:
         forward = self.loop.forward
         run = functools.partial(original, function, operation, weights, position, has_aux, *given)
-        trained = [each for each in TENSORS.find(weights) if isinstance(each, Parameter)] if not forward.depth else []
-        if not trained:
+        trained = list(weights) if isinstance(weights, (tuple, list)) else [weights]
+        if forward.depth or not trained or not isinstance(trained[0], Parameter):
             return run()  # a derivative by the input is a part of the model, or no training at all
         call = forward.replay.call if forward.replay else forward.call
         if not forward.replay and (call is None or call.function is not function):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -200,9 +201,10 @@ class Loop:
     @staticmethod
     def _offer(weights: Sequence[Tensor], gradients: Sequence[Any]) -> None:
         """A sparse gradient is measured by its values."""
-        dense = (each if measure.is_tensor(each) else getattr(each, "values", None) for each in gradients)
         measure.GRADIENTS.clear()
-        measure.GRADIENTS.update((id(weight), each) for weight, each in zip(weights, dense) if measure.is_tensor(each))
+        for weight, given in zip(weights, gradients):
+            if measure.is_tensor(each := given) or measure.is_tensor(each := getattr(given, "values", None)):
+                measure.GRADIENTS[id(weight)] = each
 
     def is_model(self, cell: Module) -> bool:
         return any(each.root() is cell for each in self.weights.models)
@@ -211,8 +213,8 @@ class Loop:
         return sum(not root.training for model in self.weights.models if (root := model.root()) is not None)
 
     def note_modes(self) -> None:
-        count = len(self.weights.models)
-        self.ledger.note_modes(self.models_in_eval() < count if count else None)
+        count, in_eval = len(self.weights.models), self.models_in_eval()
+        self.ledger.note_modes(in_eval < count if count else None, in_eval if count > 1 else 0)
 
     def _release_sound_passes(self) -> None:
         """With them go their batches and dropout masks, unless a trace of them may still be wanted."""
@@ -260,7 +262,7 @@ class Loop:
             call = Call(None, (), {})
             call.excuse = "the call that made its gradients was not seen"
             self.add_pass(call, [], optimizer.weights, gradients)
-        elif gradients is not None and self.passes and gradients is not self._gradients:
+        elif gradients is not None and self.passes and any(map(operator.is_not, gradients, self._gradients)):
             self._compare(optimizer, group, gradients)
         if self.passes:
             self.passes[-1].is_scaled = False  # whatever the gradients hold, no scaler has held them back

@@ -6,6 +6,7 @@ A single number is therefore a float, or a tensor that is still on the device.
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import math
 import zlib
@@ -16,14 +17,13 @@ from typing import Any
 import mindspore
 import numpy as np
 from mindspore import ops
-from mindspore._c_expression import MSContext, ms_ctx_param
 from mindspore.graph.api import _no_grad, _pynative_executor
 
 from ..format import NOT_MEASURED, UNKNOWN
 from ..framework import Tensor
 from ..nesting import Nesting
 from ..records import merged, npy
-from .gate import JobsError
+from .gate import has_no_device, wait
 
 TENSORS = Nesting((mindspore.Tensor,), (mindspore.nn.Cell, mindspore.ops.Primitive))
 GRADIENTS: dict[int, Tensor] = {}
@@ -34,20 +34,14 @@ MAX_SAMPLES = 1 << 16
 PIECE = 1 << 16
 """Elements, whose temporary copies do not count."""
 
-_FLOATS = (mindspore.float32, mindspore.float16, mindspore.bfloat16, mindspore.float64)
+# The classes of the types are compared, since comparing the types themselves is slow.
+_FLOAT, _TEXT = type(mindspore.float32), type(mindspore.string)
+_FLOATS = (_FLOAT, type(mindspore.bfloat16))
 _tried: set[object] = set()
 
 
 def is_on_host() -> bool:
-    return bool(MSContext.get_instance().get_param(ms_ctx_param.device_target) == "CPU")
-
-
-def wait() -> None:
-    """For the job's own operators. An error of one of them is the job's to hear."""
-    try:
-        _pynative_executor.sync()
-    except Exception as error:
-        raise JobsError(error) from None
+    return has_no_device()
 
 
 def is_tensor(value: object) -> bool:
@@ -63,12 +57,12 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    return is_tensor(tensor) and tensor.dtype in _FLOATS
+    return is_tensor(tensor) and type(tensor.dtype) in _FLOATS
 
 
 def is_readable(tensor: Tensor) -> bool:
     """To read one that still awaits its initialiser would run that, and draw random numbers out of turn."""
-    return is_tensor(tensor) and not tensor.has_init and tensor.dtype != mindspore.string
+    return isinstance(tensor, mindspore.Tensor) and tensor.init is None and type(tensor.dtype) is not _TEXT
 
 
 def first_floating(value: object) -> Tensor | None:
@@ -83,12 +77,20 @@ def elements_of(tensor: Tensor) -> Any:
     """As a flat array, which may be the tensor's own memory: it is good only until the job goes on."""
     if isinstance(tensor, np.ndarray):
         return tensor
-    if tensor.dtype == mindspore.float32 and tensor.is_contiguous() and not tensor.storage_offset():
-        # This takes a tenth of the time of `asnumpy`, which counts for hundreds of weights in every step.
-        address = tensor._data_ptr()
-        if address and tensor.device == "CPU":
-            return np.frombuffer((ctypes.c_char * tensor._nbytes).from_address(address), np.float32)
-    return _real(tensor.asnumpy()).reshape(-1)
+    return values if (values := _in_place(tensor)) is not None else _real(tensor.asnumpy()).reshape(-1)
+
+
+def _in_place(tensor: Tensor) -> Any:
+    """A tenth of the time of `asnumpy`, which counts for hundreds of weights in every step. None if it cannot be."""
+    is_single = type(tensor.dtype) is _FLOAT and tensor._itemsize == 4 and tensor.init is None
+    if is_single and tensor.is_contiguous() and not tensor.storage_offset() and tensor.device == "CPU":
+        return _memory(address, tensor._nbytes) if (address := tensor._data_ptr()) else None
+    return None
+
+
+@functools.lru_cache(4096)
+def _memory(address: int, size: int) -> Any:
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.float32)
 
 
 def _real(values: Any) -> Any:
@@ -136,6 +138,10 @@ def _host_norm(values: Any) -> float:
     return math.sqrt(sum(_host_norm(piece.astype(np.float32)) ** 2 for piece in _pieces(values)))
 
 
+def _host_mean(values: Any) -> float:
+    return float(values[0] if values.size == 1 else values.mean(dtype=np.float64))
+
+
 def _pieces(values: Any) -> list[Any]:
     return [values[at : at + PIECE] for at in range(0, len(values), PIECE)]
 
@@ -144,9 +150,12 @@ def _each(tensors: Sequence[Tensor], host: Callable[[Any], Any], device: Callabl
     if not is_on_host():
         return [_on_device(device, each) if is_readable(each) and each.size else absent for each in tensors]
     wait()
-    readable = (each if isinstance(each, np.ndarray) or is_readable(each) else None for each in tensors)
-    values = (None if each is None else elements_of(each) for each in readable)
-    return [absent if each is None or not each.size else host(each) for each in values]
+    found = []
+    for each in tensors:
+        values = each if type(each) is np.ndarray else _in_place(each)
+        values = elements_of(each) if values is None and is_readable(each) else values
+        found.append(absent if values is None or not values.size else host(values))
+    return found
 
 
 def norms(tensors: Sequence[Tensor], dtypes: set[Any] | None = None) -> Sequence[Tensor]:
@@ -157,8 +166,23 @@ def extremes(tensor: Tensor) -> tuple[Tensor, Tensor] | None:
     return _each([tensor], lambda values: (float(values.min()), float(values.max())), _device_extremes, None)[0]  # type: ignore[no-any-return]
 
 
+def _unmasked(scores: Tensor, masked: float) -> Tensor:
+    first = scores[0]
+    return first.masked_fill(first <= masked, 0)
+
+
+def logits_of(scores: Tensor, masked: float) -> Tensor | None:
+    """Those of the batch's first element, with 0 for a mask."""
+    if scores.ndim < 3 or not scores.size:
+        return None
+    if not is_on_host():
+        return _on_device(_unmasked, scores, masked)
+    first = _fetch(scores)[: scores.size // scores.shape[0]]
+    return mindspore.Tensor(np.where(first <= masked, 0, first))
+
+
 def means(tensors: Sequence[Tensor]) -> list[Tensor]:
-    found = _each(tensors, lambda values: float(values.mean(dtype=np.float64)), _device_mean, None)
+    found = _each(tensors, _host_mean, _device_mean, None)
     return [each for each in found if each is not None]
 
 
@@ -278,7 +302,8 @@ def as_npy(tensor: Tensor, most_bytes: int) -> bytes | None:
 
 def copy_of(tensor: Tensor) -> Any:
     """In the host's memory, for `overwrite`."""
-    return _fetch(tensor).copy() if tensor.dtype == mindspore.float32 else tensor.asnumpy().copy()
+    wait()
+    return (tensor.asnumpy() if (values := _in_place(tensor)) is None else values).copy()
 
 
 def overwrite(tensor: Tensor, copy: Any) -> None:

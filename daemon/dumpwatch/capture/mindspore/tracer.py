@@ -32,6 +32,7 @@ MAX_HELD_BYTES = 64 << 20
 """Of forward inputs, in case the backward call turns out to be the origin."""
 
 _READS_THE_SHAPE = re.compile(r".*Like(Ext)?|New[A-Z].*|Shape|TensorShape")
+_TAKE_LISTS = ("Concat", "StackExt", "Meshgrid")
 _STATISTICS = re.compile(r".*\b(moving|running)_\w+")
 
 
@@ -87,17 +88,13 @@ class Tracer:
     @functools.cached_property
     def _stand_ins(self) -> list[tuple[Any, str, Any]]:
         """For what passes by the dispatch mode: indexing, collectives, and operators that take a list of tensors."""
-        places = [(mindspore.Tensor, "__getitem__"), (mindspore.Tensor, "__setitem__")]
-        places += [
-            (m, name) for m in (gen_ops_prim, pyboost_inner_prim) for name in vars(m) if name.startswith("pyboost_")
-        ]
-        return [
-            (owner, name, intercept(getattr(owner, name), functools.partial(self._wrapper, name)))
-            for owner, name in places
-        ]
+        places = [(mindspore.Tensor, name, name) for name in ("__getitem__", "__setitem__")]
+        places += [(gen_ops_prim, name, name) for name in vars(gen_ops_prim) if name.startswith("pyboost_")]
+        places += [(getattr(pyboost_inner_prim, f"_Pyboost{name}Prim"), "__call__", name) for name in _TAKE_LISTS]
+        return [(o, at, intercept(getattr(o, at), functools.partial(self._wrapper, name))) for o, at, name in places]
 
     def _wrapper(self, name: str, original: Any, *args: Any) -> Any:
-        name = args[0].name if name.startswith("pyboost_") and hasattr(args[0], "name") else name
+        name = getattr(args[0], "name", name) if name.startswith("pyboost_") else name
         self.before(name, args)
         rows, before = len(self.trace.rows), GATE.own(self._values_of, args) if name == "__setitem__" else None
         result = original(*args)

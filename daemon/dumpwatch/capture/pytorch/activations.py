@@ -1,4 +1,4 @@
-"""The extremes of rectifiers and of attention logits, and of the blocks of a model that cannot be replayed."""
+"""Finds PyTorch's rectifiers and attention logits, and follows the blocks of a model that cannot be replayed."""
 
 from __future__ import annotations
 
@@ -6,16 +6,11 @@ import functools
 import math
 from typing import Any
 
-import torch
-
-from ..framework import Module
-from ..models import Model, kinds_of
-from ..outputs import Outputs
+from ..models import Model
+from ..outputs import MASKED, Outputs
 from ..records import Key, Series
-from ..stacks import place
 from .gate import GATE, NOTHING, Interest
-from .measure import TENSORS, Tensor, elements_of, shape_of
-from .tracer import STACKS
+from .measure import TENSORS, Tensor, elements_of
 
 MAX_BLOCKS = 64
 """Of a model that cannot be replayed, so many modules are measured in every step, forward and backward."""
@@ -35,18 +30,10 @@ class TorchOutputs(Outputs):
         return _SURVEY if surveys else Interest(frozenset(), self._blocks) if self._blocks else NOTHING
 
     def operator(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        path, module = self._modules[-1] if self._modules else ("", None)
         if name in RECTIFIERS:
-            # A module that does nothing else has a row of its own.
-            if module is not None and module._modules and isinstance(result, torch.Tensor):
-                node = f"{path}/{name}@{place(STACKS.here())}".lstrip("/")
-                if self._is_due(node, False):
-                    self._add(Key(name, node), result, {"role": "activation", "module": path or None})
-        elif name in ATTENTION and (name != "softmax" or _attends(module) or _is_square(result)):
-            node = f"{path}/attention_logits".lstrip("/")
-            if self._is_due(node, True) and (logits := _logits(name, args, kwargs)) is not None:
-                about = {"role": "activation", "fact": "attention_logits", "module": path or None}
-                self._add(Key("AttentionLogits", node), logits, about)
+            self.add_rectifier(name, result)
+        elif name in ATTENTION and (name != "softmax" or self.attends(result)):
+            self.add_logits(functools.partial(_logits, name, args, kwargs))
 
     def _follow_backward(self, series: Series, tensor: Tensor) -> None:
         if tensor.requires_grad and not tensor.is_leaf:
@@ -64,16 +51,6 @@ class TorchOutputs(Outputs):
             GATE.own(self._add, key, gradient, about)
 
 
-def _attends(module: Module | None) -> bool:
-    return any(word in name.lower() for name in kinds_of(module) for word in ("attention", "attn"))
-
-
-def _is_square(weights: Any) -> bool:
-    """As self-attention's are, whatever its module is called."""
-    shape = shape_of(weights) if isinstance(weights, torch.Tensor) else ()
-    return len(shape) > 2 and shape[-1] == shape[-2]
-
-
 def _logits(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """A sample of the logits of the batch's first element. Where a kernel hides them, they are worked out."""
     given = [elements_of(each) for each in TENSORS.find((args, kwargs))[: 1 if name == "softmax" else 4]]
@@ -83,7 +60,7 @@ def _logits(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor 
     if name == "softmax":
         scores = _spread(tensors[0][0], MAX_QUERIES)
         # A mask is minus infinity, or a number near the least of its type.
-        return scores.masked_fill(scores <= -1e4, 0)
+        return scores.masked_fill(scores <= MASKED, 0)
     if name == "multi_head_attention_forward":
         if kwargs.get("use_separate_proj_weight") or len(args) < 6:
             return None
