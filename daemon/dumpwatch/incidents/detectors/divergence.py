@@ -41,7 +41,7 @@ class Divergence(Detector[DivergenceLimits, DivergenceState]):
             state.loss_tensor, state.curves, state.earlier = loss, Drift(), None
         if state.earlier:
             state.curves, state.earlier = state.earlier.resume(lines.iterations[0]), None
-        state.curves.shape.contested = frame.parts.landmarks.contested
+        state.curves.shape.contested |= frame.is_contested
         limits = drift.Limits(self.limits.loss_factor, self.limits.gradient_factor)
         for found in state.curves.advance(*lines, limits):
             summary = _SUMMARIES[found.rule].format(loss=found.loss, before=found.before, now=found.now)

@@ -208,6 +208,13 @@ class Frame:
         return sum(map(self._value, shown)) * whole
 
     @cached_property
+    def is_contested(self) -> bool:
+        """Whether the loss is not meant to fall, as where two optimizers each have their own: a GAN's, or a policy's."""
+        if len(self.facts.get(Fact.APPLIED, ())) < 2:
+            return self.parts.landmarks.contested
+        return bool(np.count_nonzero(self.graph.roles()[self.rows["tensor"]] == Role.LOSS) > 1)
+
+    @cached_property
     def gradient_norm(self) -> float:
         """The job's own: without the loss scale, and before clipping where the dump shows that."""
         if self.norm_row >= 0:

@@ -132,7 +132,7 @@ class Spike(Detector[SpikeLimits, SpikeState]):
             state.loss_tensor, state.loss, state.earlier = frame.parts.loss, Spikes(), None
         if state.earlier:
             state.loss, state.earlier = state.earlier.resume(iterations[0], limits), None
-        state.loss.baseline.shape.contested = frame.parts.landmarks.contested
+        state.loss.baseline.shape.contested |= frame.is_contested
         return state.loss.advance(iterations, losses, rates, limits)
 
     def _follow_norms(self, frame: Frame, state: SpikeState) -> dict[str, float]:

@@ -141,7 +141,7 @@ class Drift(Struct, kw_only=True):
         if level < self.stalled_at:
             self.stalled_at, self.lowest_norm = level - PROGRESS * abs(level), Low()
         if level < self.calm_at:
-            self.calm_at, self.calmest = level - NEW_STAGE * abs(level), Low()
+            self.calm_at, self.calmest = self._next_stage(level), Low()
         if level < self.best.value:
             self.best_at, self.best_swing = iteration, swing
         self.best.follow(level, self.levels[-1], self._rise_that_counts(swing, limits) / 2, iteration)
@@ -164,6 +164,12 @@ class Drift(Struct, kw_only=True):
             self.found = None
         elif self.streak >= PATIENCE:
             self.found, self.streak = seen, 0
+
+    def _next_stage(self, level: float) -> float:
+        """An untrained model gives every batch the same loss, so its calm counts only until it begins to learn."""
+        assert self.shape.start is not None
+        learning, lower = self.shape.start - UNTRAINED * abs(self.shape.start), level - NEW_STAGE * abs(level)
+        return max(learning, lower) if level > learning else lower
 
     def _note_wandering(self, level: float) -> None:
         rise = (level - self.best.value) / abs(self.best.value) if self.best.value else 0.0
