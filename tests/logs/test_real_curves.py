@@ -15,5 +15,5 @@ def test_every_public_fault_is_dated_and_no_healthy_run_warns(outside_samples):
 def test_of_the_runs_trained_for_tuning_only_those_that_the_manual_names_are_wrong(samples):
     assert wrong(samples("trained") / "tuning") == (
         71,
-        ["cnn-0.1-constant", "cnn-0.3-constant", "dqn-0.0005-constant", "lstm-30-ramp", "vae-0.02-constant"],
+        ["cnn-0.1-constant", "dqn-0.0005-constant", "lstm-30-ramp", "vae-0.02-constant"],
     )

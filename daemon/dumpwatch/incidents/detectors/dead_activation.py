@@ -39,7 +39,7 @@ class DeadActivation(Detector[DeadActivationLimits, DeadActivationState]):
 
     def look(self, frame: Frame, state: DeadActivationState) -> None:
         # ReLU turns NaN into 0, and a loss of 0 is a margin that has been met.
-        if not len(frame.rectifiers) or frame.ruined or frame.loss == 0:
+        if frame.rectifiers.max(initial=-1) < 0 or frame.ruined or frame.loss == 0:
             return
         ids, places, rows = frame.index.rectifiers, frame.rectifiers, frame.rows
         sizes = frame.magnitudes[places]
