@@ -139,7 +139,7 @@ class Detectors:
     def is_conclusive(self) -> bool:
         return all(each.is_conclusive for each in self._detectors.values())
 
-    def checkpoint(self, rank: int, briefly: bool) -> Checkpoint | None:
+    def checkpoint(self, rank: int, briefly: bool = False) -> Checkpoint | None:
         if rank not in self._trends:
             return None
         states = {kind: (each.summary if briefly else each.checkpoint)(rank) for kind, each in self._detectors.items()}
