@@ -209,7 +209,7 @@ class Frame:
 
     @cached_property
     def is_contested(self) -> bool:
-        """Whether the loss is not meant to fall, as where two optimizers each have their own: a GAN's, or a policy's."""
+        """Whether the loss is not meant to fall, as where two optimizers each have their own, in a GAN."""
         if len(self.facts.get(Fact.APPLIED, ())) < 2:
             return self.parts.landmarks.contested
         return bool(np.count_nonzero(self.graph.roles()[self.rows["tensor"]] == Role.LOSS) > 1)
