@@ -90,7 +90,7 @@ def _in_place(tensor: Tensor) -> Any:
 
 @functools.lru_cache(4096)
 def _memory(address: int, size: int) -> Any:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.float32)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.float32)
 
 
 def _real(values: Any) -> Any:
