@@ -245,7 +245,7 @@ def test_a_captured_job_shows_its_pipeline_curves_and_weights(tmp_path, page):
         expect(go_to(page, "curves").locator(".legend")).to_contain_text("checkpoint")
         assert set(line(page, "curves", "learning_rate").values()) == {0.01}
         updates = go_to(page, "weights").locator("table").last
-        expect(updates.locator("tr:has(.zero) .name")).to_have_text(["0.weight", "0.bias"])
+        expect(updates.locator("tr:has(.zero) .name")).to_have_text(["0.bias", "0.weight"])
     finally:
         process.communicate(b"\n", timeout=120)
 

@@ -1,6 +1,5 @@
 """Renders the page and its parts. The daemon imports this, and Jinja with it, when a page is first asked for."""
 
-import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -73,7 +72,7 @@ def by_urgency(views: Sequence[RunView]) -> list[RunView]:
     def urgency(view: RunView) -> tuple[int, float, str]:
         status = view.status
         latest = max((each.opened_at for each in status.incidents if each.is_alert and each.state == "open"), default=0)
-        return VERDICTS.index(status.verdict), -latest, re.sub(r"\d+", lambda run: run[0].zfill(20), status.name)
+        return VERDICTS.index(status.verdict), -latest, wording.in_natural_order(status.name)
 
     return sorted(views, key=urgency)
 

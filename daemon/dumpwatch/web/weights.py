@@ -14,7 +14,7 @@ from dumpwatch.model import Incident
 from dumpwatch.roles import Fact
 from dumpwatch.runs import RunReader, StepHeader, step_of
 from dumpwatch.table import Rows
-from dumpwatch.web import grids, series
+from dumpwatch.web import grids, series, wording
 from dumpwatch.web.grids import MAX_ROWS, Grid, Grids, Line
 
 COLUMNS = 32
@@ -69,8 +69,9 @@ def draw(reader: RunReader, rank: int, incident: Incident | None) -> Grids:
     if not heads:
         return NOTHING
     graph = reader.graph(rank)
-    weights = sorted(graph.weights(), key=lambda each: each.value)
-    weights = [each for each in weights if each.gradient is not None or each.update is not None]
+    trained = [each for each in graph.weights() if each.gradient is not None or each.update is not None]
+    names = {each: graph.weight_name(each.value) or reader.catalog.tensors[each.value].node for each in trained}
+    weights = sorted(trained, key=lambda each: wording.in_natural_order(names[each]))
     if not weights:
         return NOTHING
     onset = step_of(incident, heads) if incident else None
@@ -78,7 +79,6 @@ def draw(reader: RunReader, rank: int, incident: Incident | None) -> Grids:
     columns = [_sample(heads[start:end]) for start, end in pairwise(edges)]
     read = [head for column in columns for head in column]
     firsts = np.cumsum([0, *map(len, columns[:-1])])
-    names = [graph.weight_name(each.value) or reader.catalog.tensors[each.value].node for each in weights]
     drawn, medians = [], []
     for measure in _measures(reader, graph, weights, read):
         sizes = np.fmax.reduceat(measure.sizes, firsts).T
@@ -87,7 +87,7 @@ def draw(reader: RunReader, rank: int, incident: Incident | None) -> Grids:
         column = None if onset is None else edges.index(onset)
         median = _median(sizes[:, : column or None]) or _median(sizes)
         values = [series.rounded(line, 3) for line in np.where(np.isinf(sizes), np.nan, sizes)]
-        lines = zip(names, measure.tensors, grids.spelt(_states(sizes, median)), values, strict=True)
+        lines = zip(weights, measure.tensors, grids.spelt(_states(sizes, median)), values, strict=True)
         grid = Grid(
             title=measure.title,
             noun="weight",
@@ -95,7 +95,7 @@ def draw(reader: RunReader, rank: int, incident: Incident | None) -> Grids:
             onset=column,
             states=grids.legend(MEANINGS),
             usual=State.STEADY,
-            lines=[Line(name, tensor, cells, values=own) for name, tensor, cells, own in lines],
+            lines=[Line(names[each], tensor, cells, values=own) for each, tensor, cells, own in lines],
         )
         drawn.append(grid)
         medians.append(f"{median:.2g}")

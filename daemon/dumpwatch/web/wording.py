@@ -33,6 +33,11 @@ def number(value: float | str | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.4g}"
 
 
+def in_natural_order(name: str) -> str:
+    """A key by which `layer2` comes before `layer10`."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
 def moment(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(when))
 

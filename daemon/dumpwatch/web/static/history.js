@@ -49,8 +49,10 @@ class Explorer extends Section {
   /** A log's curves are plotted above already, so it begins with another of its values. */
   usual() {
     const { incident, state } = this.page;
-    const other = state.logged ? this.ordered.find((tensor) => !tensor.aliases.length && !tensor.role) : null;
-    return other ?? (incident && this.find({ node: incident.node, graph: incident.graph })) ?? this.ordered[0] ?? null;
+    const origin = incident && this.find({ node: incident.node, graph: incident.graph });
+    const others = state.logged ? this.ordered.filter((tensor) => !tensor.aliases.length && !tensor.role) : [];
+    const other = others.find((tensor) => tensor === origin) ?? others.find(({ words }) => words.includes("loss")) ?? others[0];
+    return other ?? origin ?? this.ordered[0] ?? null;
   }
 
   /** Roles are learnt in the first steps, so the list is fetched again after those too. */

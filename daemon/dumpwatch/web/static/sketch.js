@@ -117,7 +117,7 @@ class Sketch {
       if (labelled.some((other) => Math.abs(other - y(tick)) < 12)) continue;
       labelled.push(y(tick));
       this.add("path", { class: "grid", d: `M${MARGIN.left} ${Math.round(y(tick)) + 0.5}H${this.right}` });
-      this.add("text", { class: "y-tick", x: MARGIN.left - 5, y: y(tick) + 4 }, figure(tick, 8));
+      this.add("text", { class: "y-tick", x: MARGIN.left - 5, y: y(tick) + 4 }, figure(tick, low === high ? 4 : 8));
     }
     const groups = Map.groupBy(this.points, this.redoneTest());
     if (groups.has(true)) this.kinds.add("redone");
