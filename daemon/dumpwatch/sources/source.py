@@ -104,8 +104,8 @@ class Source(Protocol):
     skimmable: bool = False
     """Whether every row of its streams is a single number, made by `table.of_numbers`."""
 
-    __hash__ = object.__hash__
-
+    def __hash__(self) -> int:
+        return id(self)
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader | None:
         """For files that each belong to one step. `folder` is an absolute path."""
         return None
