@@ -7,7 +7,7 @@ import pytest
 
 from dumpwatch import config
 from dumpwatch.engine import run
-from dumpwatch.engine.discovery import backlog, scanner
+from dumpwatch.engine.discovery import backlog, folder, scanner
 from dumpwatch.runs import finished
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
@@ -319,3 +319,12 @@ def test_a_report_is_the_same_however_the_work_was_cut_into_batches(dump, monkey
         with finished.check(str(dump.root), settings) as report:
             listed.append(report.hits)
     assert listed[0] and all(hits == listed[0] for hits in listed)
+
+
+def test_a_wide_step_that_has_settled_is_forgotten_and_still_counted_once(dump, live, monkeypatch):
+    monkeypatch.setattr(folder, "BULKY", 2)
+    dump.train(2)
+    live.settle()
+    assert not any(each.cursor.identities for each in live.engine.scanner.hot.values())
+    dump.write(1, "Add-op4", [1.0])
+    assert live.settle().checked.tensors == 7

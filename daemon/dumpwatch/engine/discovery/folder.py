@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.05
 COARSE_TICK_SECONDS = 2.0
 """A change within one tick of the file system's clock leaves a folder's time as it was, so we look twice."""
+BULKY = 10_000
 
 ITSELF = b""
 """The name under which a folder that cannot be listed is its own flaw."""
@@ -105,6 +106,12 @@ class Folder:
             bool(self.queued or self.streams or self.waiting or self.troubles or self.stale)
             or self.confirm_at is not None
         )
+
+    @property
+    def is_bulky(self) -> bool:
+        """Whether it is one step's, has settled, and has so many records that remembering each is a burden."""
+        is_step = self.place is not None and self.place.iteration is not None
+        return is_step and self.final and not self.cursor.flaws and len(cursors.listed(self.cursor)) > BULKY
 
     def has_changed(self, now: float, exact: bool) -> bool:
         """Whether the folder needs listing; `exact` says that nobody is writing. Raises OSError."""

@@ -194,6 +194,8 @@ class Scanner:
             idle = not folder.busy and (folder.final or folder.parts not in keep)
             if cool and idle and folder.parts not in keep and self._cools(folder):
                 del self.hot[folder.parts]
+            elif cool and idle and folder.is_bulky and folder.compact(*self._began):
+                folder.start_over()  # it is still looked at, but holds no more than if it had gone cold
             stamp = folder.seen if idle and folder.final else ()
             if folder.changed or stamp != cursor.stamp:
                 cursor.stamp, folder.changed = stamp, False

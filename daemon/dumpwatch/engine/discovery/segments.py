@@ -133,8 +133,9 @@ def _cut(records: Records, chosen: NDArray[np.intp], place: Place) -> list[Segme
     if (sequences[1:] == sequences[:-1]).any() and all(records.files):
         created = [place.sources[0].creation_order(records.files[index]) for index in order.tolist()]
         order = order[np.lexsort((np.array(created), sequences))]
-    rows = table.pick(records.rows, order)
-    files = [records.files[index] for index in order.tolist()]
+    rows, files = records.rows, records.files
+    if len(order) < len(rows) or (order[1:] < order[:-1]).any():
+        rows, files = table.pick(rows, order), [files[index] for index in order.tolist()]
     start, end = position(place, int(sequences[0])), position(place, int(sequences[-1]))
     whole = Segment(rows=rows, files=files, identities=records.identities[order], place=place, start=start, end=end)
     edges = _edges(rows["tensor"], rows["sequence"])

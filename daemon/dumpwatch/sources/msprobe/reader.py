@@ -110,7 +110,8 @@ class MsprobeReader:
         identities = _identify(dump)
         mark = _mark(dump.rows[: dump.returned], self._catalog)
         generation = mark or self._generation
-        if self._generation not in (0, generation) or not np.isin(self._lasting, identities).all():
+        has_lost = len(self._lasting) and not np.isin(self._lasting, identities).all()
+        if self._generation not in (0, generation) or has_lost:
             self._returned, self._rewritten = self._returned[:0], True
             generation = mark
         self._lasting = np.delete(identities, dump.gradients)
@@ -130,7 +131,7 @@ class MsprobeReader:
         return text(content)
 
     def _take(self, dump: dump_json.Dump, identities: NDArray[np.uint64], final: bool) -> Records:
-        new = ~np.isin(identities, self._returned)
+        new = ~np.isin(identities, self._returned) if len(self._returned) else np.ones(len(identities), bool)
         ready = new.copy()
         ready[dump.returned :] &= final
         paths = [""] * len(new)
@@ -148,7 +149,7 @@ class MsprobeReader:
             elif name.endswith((".pt", ".npy")):
                 ready[index] &= final  # it may be on its way; if it never comes, the statistics serve
 
-        rows = table.pick(dump.rows, ready)
+        rows = dump.rows if ready.all() else table.pick(dump.rows, ready)
         rows["flags"][measured[ready]] &= table.REQUIRES_GRAD
         self._returned = np.concatenate([self._returned, identities[ready]])
         if np.array_equal(new, ready):
