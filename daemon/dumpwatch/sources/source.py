@@ -106,6 +106,7 @@ class Source(Protocol):
 
     def __hash__(self) -> int:
         return id(self)
+
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader | None:
         """For files that each belong to one step. `folder` is an absolute path."""
         return None
