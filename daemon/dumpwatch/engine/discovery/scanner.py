@@ -16,8 +16,9 @@ from dumpwatch.engine.discovery.backlog import Backlog
 from dumpwatch.engine.discovery.folder import ITSELF, Folder
 from dumpwatch.engine.discovery.segments import Segment
 from dumpwatch.engine.discovery.skimming import HitsIn
+from dumpwatch.engine.discovery.sweep import Sweep
 from dumpwatch.errors import printable
-from dumpwatch.files import Problem, dangling_link, folder_stamp, stamp_if_there
+from dumpwatch.files import Problem, dangling_link, stamp_if_there
 from dumpwatch.sources import layouts
 from dumpwatch.sources.paths import Parts, key_of, parts_of
 from dumpwatch.store import RunStore
@@ -27,14 +28,8 @@ log = logging.getLogger(__name__)
 
 RECENT = 4
 """So many of each rank's folders stay hot after they last changed."""
-SWEEP_FOLDERS = 50
-SWEEP_SECONDS = 0.5
-RETRY_FOLDERS = 8
-RETRY_SECONDS = 15.0
-"""How often unreadable files are tried again although they look the same, since the fault may have been ours."""
 GRACE_SECONDS = 1.0
 """How long a short file may stand still after the writer has moved on. Copying tools write several at once."""
-ACTIVE_SECONDS = 120.0
 
 
 class Scanner:
@@ -67,7 +62,7 @@ class Scanner:
         self._todo: list[Parts] = []
         self._recent: dict[int | None, OrderedDict[Parts, None]] = {}
         self._pinned: dict[int, set[Parts]] = {}
-        self._retry: set[Parts] = set()
+        self._sweep = Sweep(root, store)
         self._forgotten: set[Parts] = set()
         self._touched: set[Folder] = set()
         self._streaming: set[Folder] = set()
@@ -75,9 +70,6 @@ class Scanner:
         self._clock = clock
         self._began = (0.0, 0)
         """When the latest scan began, by the waiting clock and by the wall."""
-        self._swept = b""
-        self._sweep_at = self._retry_at = 0.0
-        self._retries = 0
 
     @property
     def scanning(self) -> bool:
@@ -230,35 +222,10 @@ class Scanner:
     def _begin(self) -> None:
         self._began = self._now, self._clock.wall_ns()
         due = {(), *self.hot, *self._wanted()}
-        if self._now >= self._sweep_at and self.scans and not self.problem:
-            self._sweep_at = self._now + SWEEP_SECONDS
-            due.update(self._sweep())
+        if self.scans and not self.problem:
+            due.update(self._sweep.due(self._now, self.flaws, self.found_at))
         # The stack is emptied from its end: parents come before their children, and old iterations before new.
         self._todo = sorted(due, key=_by_number, reverse=True)
-
-    def _sweep(self) -> Iterable[Parts]:
-        cursors = self._store.cursors(self._swept, SWEEP_FOLDERS)
-        self._swept = cursors[-1][0] if len(cursors) == SWEEP_FOLDERS else b""
-        for key, cursor in cursors:
-            if self._is_stale(key, cursor):
-                yield parts_of(key)
-        troubled = list(self.flaws)
-        yield from map(parts_of, troubled[-RETRY_FOLDERS:])
-        if troubled and self._now >= self._retry_at:
-            self._retry_at = self._now + RETRY_SECONDS
-            self._retries += RETRY_FOLDERS
-            self._retry = {parts_of(troubled[(self._retries + n) % len(troubled)]) for n in range(RETRY_FOLDERS)}
-            yield from self._retry
-        for rank, found_at in self.found_at.items():
-            if self._now - found_at < ACTIVE_SECONDS:
-                yield from layouts.announced(self.root, rank)
-
-    def _is_stale(self, key: bytes, cursor: Cursor) -> bool:
-        path = os.path.join(os.fsencode(self.root), key)
-        try:
-            return bool(cursor.flaws) or folder_stamp(path, cursor.growing) != cursor.stamp
-        except OSError:
-            return True
 
     def _visit(self, parts: Parts) -> None:
         folder = self.hot.get(parts) or self._wake(parts)
@@ -271,8 +238,8 @@ class Scanner:
         self.hot[parts] = folder
         if self.backlog.is_parked(folder):
             return None
-        if folder.cursor.flaws and not folder.queued and (parts in self._retry or folder.mended()):
-            self._retry.discard(parts)
+        if folder.cursor.flaws and not folder.queued and (parts in self._sweep.retry or folder.mended()):
+            self._sweep.retry.discard(parts)
             folder.stale = True
         settled = self.is_settled(folder.seen_at)
         if (
