@@ -10,6 +10,7 @@ LIBRARIES = (
     "trainer_with_an_unused_pooler",
     "lightning_with_a_callback_that_samples",
     "lightning_with_accumulation_and_validation",
+    "lightning_with_a_stream_that_is_not_split",
     "accelerate_with_no_zero_grad",
 )
 """`python -m benchmarks.bugs` runs the slow ones too, and all those of the libraries."""

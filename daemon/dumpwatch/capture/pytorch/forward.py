@@ -107,7 +107,8 @@ class Forward:
             model = self.models.of(self.open.module())
             model.communicates = True
             self.has_received |= not model.splits_data and any(each.numel() > MAX_COUNTED for each in tensors)
-        self.has_received |= not GATE.depth and "reduce" not in name and "gather" not in name
+        if not GATE.depth and "reduce" not in name and "gather" not in name:
+            self.has_received |= any(each.numel() > 1 for each in tensors)  # Lightning sends a flag in every step
         for tensor in tensors:
             self.tape.forget(tensor)
         if self.live:

@@ -14,8 +14,8 @@ from dumpwatch.incidents.detectors.memory import Ledger
 from dumpwatch.incidents.detectors.wiring import LAYERS
 from dumpwatch.roles import Fact
 
-UNABATED = 0.5
-"""Growth that doubled three times in this last share of the launch is as fast as the cube of time, or faster."""
+POWER = 3
+"""Growth is unabated if its last two or three doublings came faster than this power of time would bring them."""
 EARLY_LOGITS, EARLY_ACTIVATIONS = 4, 30
 """Such growth is reported at the limit divided by this."""
 PACE = 2.5
@@ -104,9 +104,11 @@ class Growth(Detector[GrowthLimits, GrowthState]):
         is_logit = np.arange(len(sizes)) < watched.logits + len(watched.keys)
         limits = np.where(is_logit, self.limits.logits, self.limits.activations)
         early = limits / np.where(is_logit, EARLY_LOGITS, EARLY_ACTIVATIONS)
-        least, (oldest, *_, last) = np.where(is_logit, 2, 5), doublings.iterations
-        unabated = (doublings.count > least) & (last - oldest <= UNABATED * (last - (state.first or 0)))
-        unabated &= frame.step.iteration - last <= last - oldest
+        least, (oldest, older, _, last) = np.where(is_logit, 2, 5), doublings.iterations - (state.first or 0)
+        unabated = (doublings.count > least) & (
+            (last <= oldest * 8 ** (1 / POWER)) | (last <= older * 4 ** (1 / POWER))
+        )
+        unabated &= frame.step.iteration - doublings.iterations[-1] <= last - oldest
         due: Mask = (unabated & (sizes >= early)) | ((doublings.count >= least) & (sizes >= limits))
         # A regression's outputs grow to the size of its targets, which its first loss tells.
         return due & (is_logit | ~(sizes < 10 * state.first_loss))
