@@ -72,3 +72,12 @@ def test_a_call_that_makes_several_steps_keeps_the_count(server, script, tmp_pat
     (incident,) = job.alerts()
     assert list(Rows(job.capture).of("loss")) == [2, 5, 8] and incident.last_good_iteration == 5
     assert "one call ran several steps" in incident.summary
+
+
+def test_a_whole_step_that_is_captured_from_bytecode_is_replayed_as_python(server, script, tmp_path):
+    code = """
+        step = ms.jit(functional(*parts()), capture_mode="bytecode")
+        for x, y in batches("forward"):
+            step(x, y)
+    """
+    assert server.run(tmp_path, script(code)).gist() == [(4, 0, line_with(MS_JOBS / "ms_styles.py", "# forward"))]

@@ -26,12 +26,15 @@ class Backward:
         """By a node and the slot of its forward result: the gradients that are on their way there."""
         waiting: list[tuple[Node, Site | None]] = [(e._grad_node, None) for e in roots if e._grad_node is not None]
         self._roots = {(e._grad_node._unique_id(), e._output_index) for e in roots if e._grad_node is not None}
+        self.has_compiled = False
+        """Whether a node is the derivative of a whole graph."""
         seen = set()
         while waiting:
             node, near = waiting.pop()
             if node is None or node.is_leaf() or node._unique_id() in seen:
                 continue
             seen.add(node._unique_id())
+            self.has_compiled |= "bprop_builder" in node.name()
             site = tracer.sites.get(node._sequence_nr()) or self._trace.site(
                 node.name(), near.module if near else "", near.stack if near else ()
             )

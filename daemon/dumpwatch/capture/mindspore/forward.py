@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -66,6 +67,8 @@ class Forward:
             for o, at, name in sampled
             if self.surveys
         ]
+        # The threads of a dataset may call operators too.
+        thread, GATE.thread = GATE.thread, threading.get_ident()
         try:
             with replaced(hooks), contextlib.ExitStack() as stack:
                 if self.live:
@@ -74,7 +77,7 @@ class Forward:
                     GATE.own(self.live.start)
                 yield
         finally:
-            self.tracer, self.surveys = None, False
+            self.tracer, self.surveys, GATE.thread = None, False, thread
 
     def _sample(self, name: str, original: Any, primitive: Any, *args: Any) -> Any:
         result = original(primitive, *args)

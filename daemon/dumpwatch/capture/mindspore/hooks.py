@@ -231,7 +231,7 @@ class Hooks:
         if call is None:
             return run()
         roots = TENSORS.find(call.result[0] if has_aux and call.result is not None else call.result)
-        GATE.own(self._begin_backward, roots, trained)
+        GATE.own(self._begin_backward, call, roots, trained)
         forward.depth += 1
         try:
             with forward.replay.differentiating() if forward.replay else contextlib.nullcontext():
@@ -248,12 +248,12 @@ class Hooks:
             GATE.own(self.loop.add_pass, call, roots, trained, gradients)
         return result
 
-    def _begin_backward(self, roots: list[Tensor], weights: list[Tensor]) -> None:
+    def _begin_backward(self, call: Call, roots: list[Tensor], weights: list[Tensor]) -> None:
         if not self.loop.forward.replay:
             self._meet(weights)
         if tracer := self.loop.forward.replay or self.loop.forward.live:
             tracer.trace.losses += map(tracer.value_of, roots)
-            Backward(tracer, roots, self.loop.names_of(weights))
+            call.has_compiled |= Backward(tracer, roots, self.loop.names_of(weights)).has_compiled
 
     def _update(self, run: Callable[[], Any], cell: Module, arguments: list[Any]) -> Any:
         replay, gradients = self.loop.forward.replay, next((e for e in arguments if isinstance(e, (tuple, list))), ())
@@ -285,8 +285,6 @@ class Hooks:
 
     def _compiled(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         forward = self.loop.forward
-        if forward.replay:
-            raise Irreversible("a part of it can only run compiled")
         compiled = self._compiling = None if forward.depth else _Compiled(function, args, kwargs)
         try:
             with forward.tracer.suspended() if forward.tracer else contextlib.nullcontext(), GATE.at(1):

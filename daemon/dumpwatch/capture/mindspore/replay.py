@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,8 +16,10 @@ from typing import Any
 import mindspore
 import numpy as np
 from mindspore import context, nn
-from mindspore._c_expression import MSContext
+from mindspore._c_expression import MSContext, jit_mode_pi_disable, jit_mode_pi_enable
 from mindspore.common.seed import _KERNEL_SEED
+from mindspore.graph._utils.pijit_context import PIJitCaptureContext
+from mindspore.graph.api import _PyNativeExecutor
 from mindspore.ops.composite import base
 
 from ..framework import Tensor
@@ -207,12 +210,32 @@ def _guess(name: str, args: tuple[Any, ...]) -> Any:
 @contextlib.contextmanager
 def _eagerly() -> Iterator[None]:
     mode = context._get_mode()
-    with uncompiled(), contextlib.ExitStack() as stack:
+    # The switch does not reach what `jit` captures from bytecode or by a trace.
+    others: list[tuple[Any, str, Any]] = [
+        (PIJitCaptureContext, at, lambda *_: None) for at in ("__enter__", "__exit__")
+    ]
+    others += [
+        (sys.modules["mindspore.graph.jit_trace"], "jit_context", lambda: True),
+        (_PyNativeExecutor, "grad_jit", _refuse),
+    ]
+    with uncompiled(), replaced(others), contextlib.ExitStack() as stack:
+        if _is_inside_bytecode_capture():
+            stack.callback(jit_mode_pi_enable)
+            jit_mode_pi_disable()
         if mode == context.GRAPH_MODE:
             stack.callback(MSContext.get_instance()._set_not_convert_jit, False)
             stack.callback(context._context().set_mode, mode)
             context._context().set_mode(context.PYNATIVE_MODE)
         yield
+
+
+def _refuse(*_: object) -> None:
+    raise Irreversible("a part of it can only run compiled")
+
+
+def _is_inside_bytecode_capture() -> bool:
+    path = PIJitCaptureContext.__call__.__code__.co_filename
+    return any(frame.f_code.co_filename == path for frame, _ in traceback.walk_stack(None))
 
 
 def _is_the_jobs(path: str) -> bool:

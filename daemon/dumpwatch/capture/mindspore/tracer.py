@@ -49,6 +49,7 @@ class Tracer:
     """`brief` spares the statistics that the graph and the search for a NaN do not need."""
 
     def __init__(self, trace: Trace, models: Models, brief: bool) -> None:
+        _first_operator()
         self.trace, self.brief = trace, brief
         self.marks: tuple[str, ...] = ()
         self.is_muted = False
@@ -272,3 +273,11 @@ def _content(value: Value) -> tuple[str, bytes]:
     """It is the same for a tensor in another shape."""
     numbers = [each if each == each else -1.5 for each in value.statistics]
     return value.dtype, struct.pack("13d", functools.reduce(int.__mul__, value.shape, 1), *numbers)
+
+
+@functools.cache
+def _first_operator() -> None:
+    """Beside NumPy 2.4, the first such call in a process raises. That must not be one that the tracer has wrapped."""
+    with contextlib.suppress(SystemError):
+        one = mindspore.Tensor(1.0)
+        one * one
