@@ -65,6 +65,20 @@ def test_real_runs_of_format_1_keep_their_incidents_and_no_file_counts_again(rel
         live.close()
 
 
+@pytest.mark.parametrize("sample", ["zoo/dead_relu", "zoo/nan_batch", "msprobe/torch_scaler_healthy"])
+def test_the_steps_of_format_1_are_on_the_curves(released, tmp_path, sample):
+    state, told = released
+    name = next(name for name in told if told[name]["sample"] == sample)
+    curves = []
+    for folder in (state, tmp_path / "fresh-state"):
+        live = Live(tmp_path / name, folder)
+        live.settle()
+        curves.append(live.reader.curves(0)[0][["iteration", "loss"]].tolist())
+        live.close()
+    assert len(curves[1]) > 3
+    np.testing.assert_equal(*curves)
+
+
 def test_an_incident_that_a_checkpoint_of_format_1_holds_goes_on_and_closes(released, tmp_path):
     """The step in which it began is no longer judged again, so only the migrated checkpoint knows of it."""
     state, told = released

@@ -188,7 +188,7 @@ class Engine:
 
     def _rank(self, number: int) -> Rank:
         if number not in self.ranks:
-            self.ranks[number] = Rank(number, self.run.path, self.store, RankTotals(), [])
+            self.ranks[number] = Rank(number, self.run.path, self.store, RankTotals(is_plotted=True), [])
         return self.ranks[number]
 
     def _measure_here(self, job: Job) -> Measured:

@@ -113,6 +113,11 @@ class Judge:
                 self.incidents()
         return Settled(inherits, points)
 
+    def points(self, step: Step) -> Points | None:
+        """What a step that is not to be judged again adds to the curves."""
+        self._graphs.of(step.rank).observe(step.rows)
+        return Detectors(self._index, self._graphs, self._settings).points(step)
+
     def preview(self, step: Step) -> None:
         """Look at as much of a rank's newest step as there is, in place of the last such look."""
         self._state(step.rank, step.execution).preview(step, self._rules)

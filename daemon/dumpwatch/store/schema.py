@@ -144,6 +144,8 @@ class RankTotals(Struct):
     updated_at: float = 0.0
     previous: dict[int, tuple[bytes, int, int]] = {}
     """For change conditions: the path, part and sequence of each tensor's latest value."""
+    is_plotted: bool = False
+    """False for a rank of format 1, which had no curves, until its stored steps have been added to them."""
     shifts: dict[str, int] = {}
     """By lane: the microseconds by which its clock has been set back."""
 

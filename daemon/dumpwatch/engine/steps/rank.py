@@ -233,6 +233,8 @@ class Rank:
         for execution in self._abandoned:
             round_.judge.forget(self.number, execution)
         self._abandoned.clear()
+        if not self.totals.is_plotted:
+            self._plot_stored_steps(round_)
         self.due = False
         for place, stint in enumerate(self.stints):
             review = self._reviews[stint.id]
@@ -241,6 +243,12 @@ class Rank:
                 self._review(review, self.stints[place + 1 : place + 2], round_)
         self._touched.clear()
         self.save()
+
+    def _plot_stored_steps(self, round_: Round) -> None:
+        for head in self.heads:
+            if head.settled and (points := round_.judge.points(self._step(head, round_, whole=True))) is not None:
+                self.contents.plot(head, points)
+        self.totals.is_plotted = True
 
     def needed(self, ended: Container[tuple[int, int]]) -> set[int]:
         """The executions that the judge must hold. Of the last two, one may have paused, and the other inherits."""

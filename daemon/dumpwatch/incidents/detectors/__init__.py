@@ -42,6 +42,10 @@ def look_back(settings: Settings) -> int:
     return max(*(kind.look_back for kind in kinds.KINDS.values()), *patient)
 
 
+def _points(frame: Frame) -> Points | None:
+    return frame.curve if frame.training and len(frame.curve) else None
+
+
 class Checkpoint(Struct):
     """What the detectors remember of one rank. Each state is packed apart, so that one may change its shape alone."""
 
@@ -68,20 +72,28 @@ class Detectors:
             self._begin(rank)
         if not len(step.rows):
             return None
-        graph, parts = self._graphs.of(rank), self._parts.get(rank)
-        self._index.refresh(graph)
-        logged = graph.logged_curves(step)
-        if parts is None or parts.version != graph.version or parts.logged != logged:
-            parts = self._parts[rank] = Parts(graph, logged)
         with np.errstate(all="ignore"):  # NaN stands for unknown throughout
-            frame = Frame(step, self._index, graph, parts)
+            frame = self._frame(step)
             if frame.training:
                 self._vet_inheritance(frame)
                 self._trends[rank] = trends.advance(self._trends[rank], frame)
                 for detector in self._detectors.values():
                     if detector.limits.enable:
                         detector.look(frame, detector.states[rank])
-            return frame.curve if frame.training and len(frame.curve) else None
+            return _points(frame)
+
+    def points(self, step: Step) -> Points | None:
+        """The same, without judging the step."""
+        with np.errstate(all="ignore"):
+            return _points(self._frame(step)) if len(step.rows) else None
+
+    def _frame(self, step: Step) -> Frame:
+        graph, parts = self._graphs.of(step.rank), self._parts.get(step.rank)
+        self._index.refresh(graph)
+        logged = graph.logged_curves(step)
+        if parts is None or parts.version != graph.version or parts.logged != logged:
+            parts = self._parts[step.rank] = Parts(graph, logged)
+        return Frame(step, self._index, graph, parts)
 
     def _begin(self, rank: int) -> None:
         self._trends[rank] = Trends()
