@@ -33,6 +33,9 @@ class Kind(NamedTuple):
         return self.effect != "progress"
 
 
+GO_BACK = "resume from a checkpoint saved before iteration {}"
+"""An incident that had a lead-up names the iteration at which that began."""
+
 ADVICE = {
     "non_finite": "See in `dumpwatch history` of this node, and of its inputs, when their values began to move.",
     "persistent_overflow": "Run this operator in a wider type, since no loss scale has helped.",

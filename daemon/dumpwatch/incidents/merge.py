@@ -137,6 +137,7 @@ def _case(group: list[Finding], stride: int) -> Case:
         recovered_iteration=recovered if recovered is not None and recovered > last else None,
         severity=max((member.severity for member in members), key=SEVERITIES.index),
         summary=summary,
+        advice=lead.advice and lead.advice.replace(kinds.GO_BACK.format(lead.iteration), kinds.GO_BACK.format(onset)),
         harmed=tuple(dict.fromkeys(name for member in members for name in member.harmed)),
         first_iteration=onset if onset < lead.iteration else None,
         last_iteration=max(member.last_iteration for member in members),

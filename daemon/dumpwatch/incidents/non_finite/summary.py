@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from dumpwatch import kinds
 from dumpwatch.findings import Family, Origin
 from dumpwatch.model import Incident, Severity
 from dumpwatch.roles import APPLIED, HOLDS_STATE, HOLDS_STATISTICS, HOLDS_WEIGHT, IS_LOSS
@@ -64,7 +65,7 @@ def _of_harm(origin: Origin, harm: int) -> str:
 
 def _repair(origin: Origin, harm: int) -> str:
     """How to undo lasting harm, once its cause is mended."""
-    back = f"resume from a checkpoint saved before iteration {origin.incident.iteration}"
+    back = kinds.GO_BACK.format(origin.incident.iteration)
     if origin.incident.cause == "weights" and origin.incident.iteration == origin.incident.last_iteration:
         back = "resume from a checkpoint whose weights are finite"
     if harm & (HOLDS_WEIGHT | APPLIED | HOLDS_STATE):
