@@ -27,7 +27,7 @@ from dumpwatch.tensorfiles.jobs import Job, Measure, Measured
 from dumpwatch.watchpoints import Checker
 
 MIN_BATCH, MAX_BATCH = 16, 16_384
-MAX_ROWS_AT_HAND = 100_000
+MAX_ROWS_AT_HAND = 60_000
 """About so many are judged in one poll, and kept in memory for the next. The others wait in the store."""
 
 

@@ -213,7 +213,7 @@ class RunStore:
             return
         buckets = rows["tensor"] // BUCKET
         order = buckets.argsort(kind="stable")
-        buckets, data = buckets[order], table.pick(rows, order).tobytes()
+        buckets, data = buckets[order], table.pick(rows, order).view(np.uint8).data
         edges = [0, *((buckets[1:] != buckets[:-1]).nonzero()[0] + 1).tolist(), len(rows)] if len(rows) else []
         size = ROW.itemsize
         blobs = [(self._id, head.id, int(buckets[a]), data[a * size : b * size]) for a, b in pairwise(edges)]

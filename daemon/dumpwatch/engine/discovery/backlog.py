@@ -9,7 +9,7 @@ from dumpwatch.engine.discovery.folder import Folder
 from dumpwatch.engine.discovery.segments import Segment
 from dumpwatch.sources.source import Place
 
-MAX_HELD = 100_000
+MAX_HELD = 60_000
 """Past this many records, only a folder's place in the queue is kept, and it is read again when its turn comes."""
 
 Key = tuple[int, int, int]

@@ -109,11 +109,12 @@ class Scanner:
     def take(self, limit: int, hits_in: HitsIn) -> list[tuple[Folder, Segment]]:
         """The next batch, of about `limit` records from the backlog and as many from streams."""
         batch = self.backlog.take(limit)
-        # Where one writer has several folders, each is read to its end before the next. Writers share the batch.
+        # Each of a rank's folders is read to its end before the next, since a resumed launch is judged against the one
+        # before it. Ranks share the batch.
         firsts: dict[object, Folder] = {}
         for folder in sorted(self._streaming, key=lambda folder: _by_number(folder.parts)):
             if folder.place and folder.streams and self.hot.get(folder.parts) is folder:
-                firsts.setdefault((folder.place.rank, folder.place.worker), folder)
+                firsts.setdefault(folder.place.rank, folder)
         for folder in firsts.values():
             segments = folder.read_stream(max(limit // len(firsts), 1), self._now, hits_in)
             self.touch(folder)

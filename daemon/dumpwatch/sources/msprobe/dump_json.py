@@ -67,8 +67,8 @@ def parse(text: str, catalog: Catalog) -> Dump:
     for word, number in _BARE:
         text = word.sub(number, text)
     try:
-        file = msgspec.json.decode(text, type=_File)
-        return _Flattener(catalog, file).flatten()
+        flattener = _Flattener(catalog, msgspec.json.decode(text, type=_File))
+        flattener.walk()
     except RecursionError:
         raise UnreadableError("the JSON is nested too deeply") from None
     except msgspec.ValidationError as error:
@@ -77,6 +77,8 @@ def parse(text: str, catalog: Catalog) -> Dump:
         if "truncated" in str(error) or not text[-4096:].rstrip().endswith("}"):
             raise IncompleteError("the JSON is cut off") from None
         raise UnreadableError(str(error)) from None
+    del text  # the rows take about as much memory again
+    return flattener.dump()
 
 
 def record(text: str, name: str) -> dict[str, Any]:
@@ -96,19 +98,21 @@ class _Flattener:
         self._file = file
         self._layouts: dict[tuple[Any, ...], int] = {}
         self._tensors: list[Tensor] = []
+        self._gradients: list[int] = []
+        self._calls = self._returned = 0
         self._batch: list[dict[str, Any]] = []
         keys = (*_MOMENTS, "requires_grad", "data_name", "layout", *([_FLAG] if file.task == "nan_check" else []))
         self._columns: dict[str, list[Any]] = {key: [] for key in keys}
         self._flagged: list[tuple[range, bool]] = []
         """The rows of each call that the device was asked about, and whether it reported an overflow."""
 
-    def flatten(self) -> Dump:
+    def walk(self) -> None:
         file = self._file
         if file.task == "structure":
             raise UnreadableError("msprobe's task `structure` records no values; use the task `statistics`")
         decode = msgspec.json.Decoder(dict[str, Any] | None).decode
         open_calls = []
-        gradients: list[int] = []
+        gradients = self._gradients
         outputs = False
         for name in _execution_order(list(file.data)):
             saved = name.endswith(".debug")  # a value that the script saved itself, of any structure
@@ -129,8 +133,13 @@ class _Flattener:
             self._add_call(name, record)
         self._end_batch()
         # If no call has an output, then only inputs are being dumped, and there is nothing to wait for.
-        returned = returned if outputs else len(self._tensors)
-        return Dump(len(file.data), self._rows(), self._columns["data_name"], gradients, returned)
+        self._returned, self._calls = returned if outputs else len(self._tensors), len(file.data)
+        if self._has_only_checksums():
+            raise UnreadableError("it holds only checksums, which hide NaN; set msprobe's summary_mode to `statistics`")
+        file.data.clear()
+
+    def dump(self) -> Dump:
+        return Dump(self._calls, self._rows(), self._columns["data_name"], self._gradients, self._returned)
 
     def _add_call(self, name: str, record: dict[str, Any]) -> None:
         op_type, slot, first = op_type_of(name), 0, len(self._tensors)
@@ -214,8 +223,6 @@ class _Flattener:
         self._apply_flags(rows)
         reported.interpret(rows, said_nan, self._catalog)
         rows["flags"][[own[-1] for own, overflowed in self._flagged if overflowed]] = table.OVERFLOW_RECORD
-        if self._has_only_checksums():
-            raise UnreadableError("it holds only checksums, which hide NaN; set msprobe's summary_mode to `statistics`")
         return rows
 
     def _must_have_numbers(self, rows: Rows) -> NDArray[np.bool_]:
