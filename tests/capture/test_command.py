@@ -92,12 +92,13 @@ def test_other_python_processes_are_left_alone_and_keep_their_sitecustomize(tmp_
 
 
 def test_the_part_inside_the_job_is_python_3_9_and_imports_only_its_framework():
+    frameworks = {"pytorch": {"torch"}, "mindspore": {"mindspore", "numpy"}}  # MindSpore cannot run without NumPy
     for path in (ROOT / "daemon/dumpwatch/capture").rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         foreign = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-        assert foreign <= ({"torch"} if path.parent.name == "pytorch" else set()), path
+        assert foreign <= frameworks.get(path.parent.name, set()), path
 
 
 def test_under_torchrun_the_incident_is_printed_and_a_second_start_tells_only_its_own(torch_python, script):
