@@ -1,14 +1,15 @@
 """Scores `msprobe compare` on the pairs that it can read: `python -m benchmarks.pairs.msprobe_score FOLDER [GROUP...]`.
 
 It gives a row for each tensor of one step and rank, and no verdict. It counts as right on an equal pair if no row
-is an error. On another, the first row that is an error or a warning must be in the right iteration and place, or be
-the operator that its module's name leaves out. It is not asked for a cause.
+is an error. On another, the first row that is an error or a warning must be in the right iteration, and it or its
+module in the right place. It is not asked for a cause.
 """
 
 import csv
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -33,15 +34,20 @@ def marked_rows(pair):
         dumps = [sorted((pair / side / step.name).glob("*/dump.json")) for side in ("base", "other")]
         for golden, target in zip(*dumps, strict=False):
             modules = json.loads(golden.with_name("construct.json").read_text())
-            with tempfile.TemporaryDirectory() as output:
-                in_fork(compare, golden, target, output)()
-                tables = list(Path(output).glob("compare_result*.csv"))
-                rows = list(csv.DictReader(tables[0].read_text("utf-8-sig").splitlines())) if tables else None
-            if rows is None:
-                yield int(step.name[4:]), "error", "it failed"
-            for row in (row for row in rows or () if row["Result"] in ("error", "warning")):
+            output = tempfile.mkdtemp()  # a fork would remove a TemporaryDirectory as it ends
+            in_fork(compare, golden, target, output)()
+            (table,) = Path(output).glob("compare_result*.csv")
+            rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
+            shutil.rmtree(output)
+            for row in (row for row in rows if row["Result"] in ("error", "warning")):
                 call = re.sub(r"\.(input|output|parameters)\..*", "", row["Bench Name"])
                 yield int(step.name[4:]), row["Result"], f"{row['NPU Name']} {row['Bench Name']} {modules.get(call)}"
+
+
+def kind_of(run):
+    """The task and the level of a dump of msprobe, which must be those of the other."""
+    dumps = (json.loads(path.read_text()) for path in run.glob("step*/*/dump.json"))
+    return next(((dump["task"], dump["level"]) for dump in dumps), None)
 
 
 def is_right(pair, truth):
@@ -57,7 +63,7 @@ if __name__ == "__main__":
     right, total = Counter(), Counter()
     for path in sorted(Path(sys.argv[1]).glob("*/truth.json")):
         truth = json.loads(path.read_text())
-        readable = all(any(path.parent.glob(f"{side}/step*/*/dump.json")) for side in ("base", "other"))
+        readable = (kind := kind_of(path.parent / "base")) and kind == kind_of(path.parent / "other")
         if readable and truth["group"] in (sys.argv[2:] or [truth["group"]]):
             key = truth["group"], "different" if truth["cause"] else "equal"
             right[key] += (good := is_right(path.parent, truth))

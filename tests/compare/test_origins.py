@@ -163,6 +163,26 @@ def test_operators_with_other_numbers(tmp_path):
     assert (first.node, first.other_node, first.cause) == ("Mul-op2", "Mul-op7", "computed")
 
 
+@pytest.mark.parametrize(
+    ("values", "changed"),
+    [(np.arange(36, dtype="f4").reshape(6, 6) ** 0.5, np.transpose), (np.arange(9), lambda ids: ids + (ids == 4))],
+)
+def test_without_a_loss_no_difference_is_harmless(tmp_path, values, changed):
+    for side, own in (("a", values), ("b", changed(values).copy())):
+        dump = Dump(tmp_path / side)
+        dump.write(0, "Gather-op1", own)
+        dump.write(0, "Tanh-op2", [0.1, 0.2])
+    assert compare(str(tmp_path / "a"), str(tmp_path / "b")).comparison.first.node == "Gather-op1"
+
+
+def test_a_backward_operator_without_a_graph(tmp_path):
+    for side, slope in (("a", 1.0), ("b", 1.01)):
+        dump = Dump(tmp_path / side)
+        dump.write(0, "MatMul-op1", [0.1, 0.2])
+        dump.write(0, "ReluGrad-op2", [0.3 * slope, 0.4])
+    assert compare(str(tmp_path / "a"), str(tmp_path / "b")).comparison.first.node == "ReluGrad-op2"
+
+
 def test_folders_of_saved_arrays(tmp_path):
     values = np.random.default_rng(0).normal(size=(3, 50)).astype("f4")
     for side, factors in {"a": (1, 1, 1), "b": (1, 1.01, 1), "c": (1, 1, 1)}.items():

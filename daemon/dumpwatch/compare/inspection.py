@@ -45,24 +45,18 @@ class Inspection:
         self.paired: Mask = (partners >= 0) & self.ours.known & self.theirs.known
         self.gradients = self._chosen(self.weights.gradient)
         self.stored = self._chosen(self.weights.before) | (outline.holds_weight & (outline.phase == FORWARD))
-        self.anchors = self.paired & matching.anchors
+        self.equal: Mask = precision.are_equal(self.ours, self.theirs) | ~self.paired
         self.loss = outline.place(outline.landmarks.loss)
         self.shows_outcome = bool(self.gradients.any() or self.loss >= 0)
-        if not self.shows_outcome:  # then nothing can tell that a difference is harmless
-            shown = outline.output | ~outline.in_call_with(outline.output)
-            self.anchors |= (
-                self.paired & matching.kin & shown & outline.real & ~self.stored & (outline.phase == FORWARD)
-            )
-        self.resized: Mask = (
-            self.paired & (self.ours.sizes != self.theirs.sizes) & (self.ours.sizes + self.theirs.sizes > 0)
-        )
+        self.anchors = self._anchors()
+        sizes = self.ours.sizes, self.theirs.sizes
+        self.resized: Mask = self.paired & (np.abs(sizes[0] - sizes[1]) > 0)
         self._floors = self._smallest()
         self._by_statistics = np.where(self.resized, np.inf, precision.gaps(self.ours, self.theirs, self._floors))
         self._by_statistics[~self.paired] = 0
         self._by_elements: Numbers = np.full(len(partners), np.nan)
         self.strays: Mask = np.zeros(len(partners), bool)
         """Whether some element is further from its partner than storing it in another type explains."""
-        self.equal: Mask = precision.are_equal(self.ours, self.theirs) | ~self.paired
         self.is_shuffled = False
         """Whether the runs take the same samples in another order."""
         if self.shows_outcome and self.equal.all():
@@ -71,6 +65,23 @@ class Inspection:
             self.is_shuffled = self._is_shuffled()
             first = self._chosen(np.array([matching.portions[0]]))
             self.read_elements(self.anchors | self.gradients | first | (self.stored & (not carried.steps)))
+
+    def _anchors(self) -> Mask:
+        """The less a step shows of its outcome, the less can tell that a difference is harmless."""
+        outline, anchors = self.base.outline, self.paired & self.matching.anchors
+        if self.gradients.any():
+            return anchors
+        shown = (
+            self.paired & self.matching.kin & ~self.stored & (outline.output | ~outline.in_call_with(outline.output))
+        )
+        shown &= outline.real | (self.unit <= precision.SINGLE)  # a short type may turn a choice
+        if self.loss < 0:
+            anchors |= shown & (outline.phase == FORWARD)
+        shown &= self.matching.same_node
+        anchors |= shown & outline.real & (outline.phase == BACKWARD)
+        if self._carried.exact and self.equal[outline.phase <= BACKWARD].all():
+            anchors |= shown & (outline.phase > BACKWARD)
+        return anchors
 
     @property
     def used_elements(self) -> bool:
@@ -104,9 +115,8 @@ class Inspection:
     def _judge(self) -> None:
         outline, carried = self.base.outline, self._carried
         unit = np.maximum(self.ours.unit, self.theirs.unit * self.paired)
-        scattered = self._by_elements > np.clip(
-            UNLIKE * np.maximum(self._by_statistics, self.unit), 0, np.maximum(REORDERED, 2 * self._by_statistics)
-        )
+        unlike = UNLIKE * np.maximum(self._by_statistics, self.unit)
+        scattered = self._by_elements > np.minimum(unlike, np.maximum(REORDERED, 2 * self._by_statistics))
         self.gaps: Numbers = np.fmax(self._by_statistics, np.where(scattered & ~self.gradients, 0, self._by_elements))
         along = rounding.forward_tolerances(self.base, unit, self.gaps, self.paired, self.anchors, carried)
         layers = np.flatnonzero(self.anchors & (outline.phase == FORWARD))
@@ -123,7 +133,8 @@ class Inspection:
         if len(beyond):  # what follows a real difference must not be excused by it
             capped = np.where(np.arange(len(unit)) < beyond[0], self.gaps, 0)
             along = rounding.forward_tolerances(self.base, unit, capped, self.paired, self.anchors, carried)
-        self.is_exact = bool(carried.exact and len(layers) and self.equal[layers].all() and self.equal[self.loss])
+        outcome = layers if self.loss < 0 else np.append(layers, self.loss)
+        self.is_exact = bool(carried.exact and len(layers) and self.equal[outcome].all())
         self.backward_tolerance = rounding.backward_tolerance(self.forward_tolerance, self.is_exact, carried)
         later = np.isin(outline.phase, (BACKWARD, UPDATE)) | self.gradients | outline.has(roles.HOLDS_STATE)
         self.tolerances: Numbers = np.select(
@@ -157,13 +168,12 @@ class Inspection:
     @cached_property
     def _plain(self) -> tuple[Numbers, Numbers]:
         by_statistics = precision.gaps(self.ours, self.theirs, self._floors, averaging=1)
-        by_elements = self.reordered | (self._by_elements >= by_statistics) & (
-            self.differs <= (self._by_elements > self.tolerances)
-        )
-        by_elements &= self.reordered | (self._by_elements <= self.gaps)
-        narrowing = np.where(
-            by_elements | ~(by_statistics > 0) | np.isinf(self.gaps), 1, by_statistics / self._by_statistics
-        )
+        # People are shown the larger of the two measures, unless only the other is beyond its tolerance.
+        is_decisive = (self._by_elements > self.tolerances) | ~self.differs
+        is_larger = (by_statistics <= self._by_elements) & (self._by_elements <= self.gaps)
+        by_elements = self.reordered | (is_larger & is_decisive)
+        is_narrowed = ~by_elements & (by_statistics > 0) & np.isfinite(self.gaps)
+        narrowing = np.where(is_narrowed, by_statistics / self._by_statistics, 1)
         apart = np.where(by_elements, self._by_elements, self._by_statistics * narrowing)
         return apart, self.tolerances * narrowing
 
@@ -176,9 +186,10 @@ class Inspection:
         """For each row: the size below which its elements are judged as if they were that large."""
         outline, norms = self.base.outline, self.ours.moments[:, RMS] * np.sqrt(self.ours.sizes)
         floors = SMALL_STATISTIC * outline.has(roles.HOLDS_STATISTICS)
-        if self.gradients.any():
-            least = SMALL_GRADIENT * precision.median(norms[self.gradients]) / np.sqrt(self.ours.sizes)
-            floors = np.where(self.gradients, least, floors)
+        gradients = self.gradients | (self.anchors & (outline.phase == BACKWARD))
+        floors = np.where(
+            gradients, SMALL_GRADIENT * precision.median(norms[gradients]) / np.sqrt(self.ours.sizes), floors
+        )
         # A single number, such as a loss, may be what is left of much larger ones.
         taken = ~outline.output & outline.real & (outline.size > 1)
         inputs = np.zeros(len(outline.starts))

@@ -9,7 +9,7 @@ from dumpwatch import roles, table
 from dumpwatch.compare import precision, rounding, scaling, sites, updates
 from dumpwatch.compare.inspection import STORED_UNITS, Inspection
 from dumpwatch.compare.matching import Matching
-from dumpwatch.compare.outline import Mask, Outline
+from dumpwatch.compare.outline import FORWARD, Mask, Outline
 from dumpwatch.compare.precision import Values
 from dumpwatch.compare.recording import KINDS_OF_STEP
 from dumpwatch.compare.result import Stage
@@ -121,15 +121,10 @@ class Lane:
     def _initial_weight(self, seen: Inspection, ours: Values, theirs: Values) -> Lead | None:
         rows, known = seen.weights.before, ours.known & theirs.known & (seen.weights.before >= 0)
         beyond = precision.gaps(ours, theirs) > STORED_UNITS * np.maximum(ours.unit, theirs.unit)
-        if not (
-            differing := np.flatnonzero(
-                known
-                & (beyond | (ours.sizes != theirs.sizes) | seen.differs[rows] | (seen.strays & ~seen.reordered)[rows])
-            )
-        ).size:
-            self.carried.exact &= bool(precision.are_equal(ours, theirs).all())
-            return None
-        return Lead("weight", Stage.WEIGHTS, seen, int(rows[differing[0]]), int(differing[0]))
+        beyond |= (ours.sizes != theirs.sizes) | (seen.differs | (seen.strays & ~seen.reordered))[rows]
+        self.carried.exact &= bool(precision.are_equal(ours, theirs).all())
+        weight = _first(known & beyond)
+        return Lead("weight", Stage.WEIGHTS, seen, int(rows[weight]), weight) if weight >= 0 else None
 
     def _batch(self, seen: Inspection) -> Lead | None:
         """Weights that have drifted apart hide much, but they have no bearing on the batch."""
@@ -153,6 +148,10 @@ class Lane:
         gradient = _first(gradients & seen.differs)
         loss_differs = self._loss_differs(seen, losses)
         differing, is_statistic = seen.anchors & seen.differs, outline.has(roles.HOLDS_STATISTICS)
+        if not gradients.any():
+            # Elements in another order are harmless only if a later layer's are in the same order again.
+            last = np.flatnonzero(seen.anchors & (outline.phase == FORWARD) & (outline.size > 1))[-1:]
+            differing |= seen.anchors & seen.reordered & (seen.loss < 0 or bool(seen.reordered[last].any()))
         if len(self._excused):
             differing &= ~np.isin(outline.ids, self._excused)
         for statistics in (False, True):
@@ -168,9 +167,8 @@ class Lane:
             self.harmless = self.harmless or lead
             self._excused = np.union1d(self._excused, outline.ids[differing & ~is_statistic])
         # A loss that is only guessed to be the loss needs the gradients to bear it out.
-        is_sure = seen.loss >= 0 and seen.partners[seen.loss] == seen.other.outline.place(
-            seen.other.outline.landmarks.loss
-        )
+        other_loss = seen.other.outline.place(seen.other.outline.landmarks.loss)
+        is_sure = seen.loss >= 0 and seen.partners[seen.loss] == other_loss
         if loss_differs and (is_sure or gradient >= 0 or not gradients.any()):
             return Lead("loss", Stage.FORWARD, seen, seen.loss)
         if (weight := self._without_gradient(seen)) >= 0:
@@ -197,12 +195,9 @@ class Lane:
         size = max(abs(ours), abs(theirs), SMALL_LOSS * self._largest_loss)
         tolerance = max(seen.forward_tolerance, seen.tolerances[seen.loss] if seen.loss >= 0 else 0)
         self.carried.exact &= ours == theirs
-        return abs(ours - theirs) > tolerance * size and (
-            seen.loss < 0
-            or not seen.paired[seen.loss]
-            or seen.differs[seen.loss]
-            or bool(seen.base.outline.landmarks.more_losses)
-        )
+        # A single loss that has a row in both runs has been judged there, with its inputs in view.
+        is_judged = seen.loss >= 0 and seen.paired[seen.loss] and not seen.base.outline.landmarks.more_losses
+        return abs(ours - theirs) > tolerance * size and bool(not is_judged or seen.differs[seen.loss])
 
     def _without_gradient(self, seen: Inspection) -> int:
         """The first named weight that has a gradient in one run, and none in the other although others have."""
@@ -223,9 +218,7 @@ class Lane:
     def _carry(self, seen: Inspection) -> None:
         carried, gaps = self.carried, seen.gaps[seen.gradients]
         is_shown = bool(seen.gradients.any()) and not self.other_ranks
-        carried.exact &= (is_shown and bool(seen.equal[seen.gradients].all())) or (
-            seen.is_exact and not seen.gradients.any()
-        )
+        carried.exact &= (is_shown and bool(seen.equal[seen.gradients].all())) if len(gaps) else seen.is_exact
         carried.steps += 1
         carried.unit = max(carried.unit, seen.unit)
         carried.forward = max(carried.forward, seen.level)

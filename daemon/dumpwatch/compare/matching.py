@@ -46,6 +46,8 @@ class Matching:
         """The pairs that must agree however the two runs are written: the results of layers and modules."""
         shapes = zip(a.layouts, self.partners.tolist(), strict=True)
         self.same_shape: Mask = np.array([own.shape == b.layouts[row].shape for own, row in shapes], bool)
+        nodes = zip(a.tensors, self.partners.tolist(), strict=True)
+        self.same_node: Mask = np.array([own.node == b.tensors[row].node for own, row in nodes], bool)
 
     @property
     def is_one_sided(self) -> bool:
@@ -190,14 +192,16 @@ def is_divided(base: Outline, other: Outline) -> bool:
     rows = portion(base), portion(other)
     if min(rows) < 0 or base.output[rows[0]] != other.output[rows[1]] or base.size[rows[0]] == other.size[rows[1]]:
         return False
-    return bool(base.size[base.of_layer | base.of_module].max() != other.size[other.of_layer | other.of_module].max())
+    ours, theirs = (each.size[each.of_layer | each.of_module].max(initial=0) for each in (base, other))
+    return bool(ours != theirs)
 
 
 def portion(outline: Outline) -> int:
     """The row of what the first layer takes, or else gives. Tables of positions are passed over."""
     layers = np.flatnonzero(outline.of_layer | outline.of_module).tolist()
     rows = (next((row for row in outline.inputs_of(layer) if not outline.holds_weight[row]), layer) for layer in layers)
-    batched = (row for row in rows if len(shape := outline.layouts[row].shape) > 1 and shape[0] > 1)
+    candidates = rows if layers else np.flatnonzero(outline.batch).tolist()
+    batched = (row for row in candidates if len(shape := outline.layouts[row].shape) > 1 and shape[0] > 1)
     return next(batched, layers[0] if layers else -1)
 
 

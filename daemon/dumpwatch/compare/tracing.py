@@ -26,7 +26,7 @@ class Trace(NamedTuple):
 
 def trace(seen: Inspection, start: int) -> Trace:
     seen.read_elements(np.ones(len(seen.partners), bool))
-    gap = min(seen.gaps[start], 1.0)
+    gap = min(max(seen.gaps[start], seen.apart(start)), 1.0)
     least = np.maximum(
         np.clip(gap / FAINT, seen.tolerances / FAINT, seen.tolerances), gap / DILUTION * (seen.tolerances > 0)
     )
