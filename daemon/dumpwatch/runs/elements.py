@@ -25,6 +25,8 @@ from dumpwatch.tensorfiles.measure import measure
 File = tuple[str, int]
 """A path, and which of its tensors. The path is empty where there is no file."""
 _NO_FILE = ("", 0)
+MAX_SAMPLES, MAX_BATCH_ELEMENTS = 1 << 16, 1 << 26
+"""A larger tensor is not searched for its samples in another order."""
 SKETCH_NOISE = 0.03
 """More than a short type adds to a sum."""
 _GOLDEN = 0.6180339887498949
@@ -82,7 +84,7 @@ def are_shuffled(one: File, other: File) -> bool:
 def _sketch(file: File) -> NDArray[np.float64]:
     """For each sample: a sum of its elements with fixed weights, which changes if they change places."""
     elements = tensors.locate(*file)
-    if not elements.shape or not elements.count:
+    if not (elements.shape and 0 < elements.count <= MAX_BATCH_ELEMENTS and elements.shape[0] <= MAX_SAMPLES):
         return np.zeros(0)
     sums, length, done = np.zeros(elements.shape[0]), elements.count // elements.shape[0], 0
     with open_regular(elements.path) as opened:
