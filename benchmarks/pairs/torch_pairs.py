@@ -1,6 +1,6 @@
 """The PyTorch pairs: `python -m benchmarks.pairs.torch_pairs FOLDER [NAME...]`.
 
-The group `tuning` was at hand while the rules were written, and `held out` was first compared once they were final.
+The group `tuning` was at hand while the rules were written, and `held out` was first compared once they were complete.
 `rounding` is every model under every harmless change, and set the tolerances.
 """
 
