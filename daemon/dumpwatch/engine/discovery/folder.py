@@ -108,10 +108,15 @@ class Folder:
         )
 
     @property
-    def is_bulky(self) -> bool:
-        """Whether it is one step's, has settled, and has so many records that remembering each is a burden."""
+    def is_spent(self) -> bool:
+        """Whether it is one step's and has settled, so that its reader is unlikely to be needed again."""
         is_step = self.place is not None and self.place.iteration is not None
-        return is_step and self.final and not self.cursor.flaws and len(cursors.listed(self.cursor)) > BULKY
+        return is_step and self.final and bool(self.cursor.identities) and not self.cursor.flaws
+
+    @property
+    def is_bulky(self) -> bool:
+        """Whether it is spent, and has so many records that remembering each is a burden."""
+        return self.is_spent and len(cursors.listed(self.cursor)) > BULKY
 
     def has_changed(self, now: float, exact: bool) -> bool:
         """Whether the folder needs listing; `exact` says that nobody is writing. Raises OSError."""

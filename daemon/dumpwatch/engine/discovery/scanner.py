@@ -5,6 +5,7 @@ tree, those with work left, and those where the job writes now or may write next
 only as cursors in the database, and a slow sweep looks at them in turn.
 """
 
+import contextlib
 import errno
 import logging
 import os
@@ -189,6 +190,8 @@ class Scanner:
                 del self.hot[folder.parts]
             elif cool and idle and folder.is_bulky and folder.compact(*self._began):
                 folder.start_over()  # it is still looked at, but holds no more than if it had gone cold
+            elif idle and folder.is_spent and self.backlog.full:
+                folder.start_over()  # the next scan, which would let it go cold, may be far off
             stamp = folder.seen if idle and folder.final else ()
             if folder.changed or stamp != cursor.stamp:
                 cursor.stamp, folder.changed = stamp, False
@@ -286,7 +289,13 @@ class Scanner:
             self.backlog.add(folder, segments)
 
     def _read_again(self, folder: Folder) -> list[Segment]:
-        return self._read(folder, self.is_settled(folder.seen_at), may_wait=False)
+        if self._finished:
+            return self._read(folder, final=True, may_wait=False)
+        # This listing is as good as a scan's, and spares the next scan its second look.
+        now = self._clock.now()
+        with contextlib.suppress(OSError):
+            folder.has_changed(now, exact=False)
+        return self._read(folder, now - folder.seen_at >= self.settle_seconds, may_wait=False)
 
     def _read(self, folder: Folder, final: bool, may_wait: bool) -> list[Segment]:
         self.touch(folder)
