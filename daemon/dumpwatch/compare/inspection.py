@@ -121,9 +121,10 @@ class Inspection:
         along = rounding.forward_tolerances(self.base, unit, self.gaps, self.paired, self.anchors, carried)
         layers = np.flatnonzero(self.anchors & (outline.phase == FORWARD))
         beyond = layers[self.gaps[layers] > along[layers]]
-        sound = layers[layers < beyond[0]] if len(beyond) else layers
+        self.sound = sound = layers[layers < beyond[0]] if len(beyond) else layers
+        """The layers before the first that differs."""
         self.level = precision.largest(self.gaps[sound])
-        """The largest gap among the layers, up to the first that differs."""
+        """The largest gap among them."""
         self.forward_tolerance = max(
             rounding.OWN * self.unit + rounding.SPREAD * self.level + carried.floor,
             precision.largest(along[sound[-1:]]),

@@ -34,8 +34,8 @@ def agreement(findings: Findings, curve: Pair) -> str:
         text = "No difference beyond rounding."
         types = [_type_of(step.outline.coarsest) for step in (seen.base, seen.other)]
         text += f" BASE computes in {types[0]} and OTHER in {types[1]}." if types[0] != types[1] else ""
-        if seen.level:
-            text += f" In iteration {seen.base.iteration} the layers differ by up to {wording.share(seen.level)}."
+        if level := max(map(seen.apart, seen.sound.tolist()), default=0):
+            text += f" In iteration {seen.base.iteration} the layers differ by up to {wording.share(level)}."
     first, worst = precision.largest(apart[:2]), int(apart.argmax())
     if apart[worst] > GROWN * max(first, precision.SINGLE) and not curves.have_other_batches(curve):
         text += " Rounding grows over the iterations:" if seen else " The distance grows gradually, as rounding does:"

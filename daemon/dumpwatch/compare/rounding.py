@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dumpwatch.compare.outline import FORWARD, Mask, Outline
-from dumpwatch.compare.precision import HALF, HIGH, MEAN, SINGLE, Numbers
+from dumpwatch.compare.precision import HALF, HIGH, LOW, MEAN, SINGLE, Numbers
 from dumpwatch.compare.step import Step
 from dumpwatch.graph import operators
 
@@ -162,8 +162,9 @@ def _gains(step: Step, kinds: _Kinds) -> Numbers:
     np.fmax.at(results, outline.call[outline.output], typical[outline.output])
     deviation = np.sqrt(np.abs(typical**2 - values.moments[:, MEAN] ** 2))
     is_softmax = outline.traits & operators.SOFTMAX != 0
+    cancels = kinds.cancels & ~((outline.traits & operators.REDUCES != 0) & (values.moments[:, LOW] >= 0))
     by_input = np.select(
-        [kinds.attends, is_softmax, kinds.cancels, kinds.normalises],
+        [kinds.attends, is_softmax, cancels, kinds.normalises],
         # A mask may be huge, and enlarges nothing.
         [
             values.moments[:, HIGH].clip(0) * typical / 4,
