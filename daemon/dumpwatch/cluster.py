@@ -100,7 +100,7 @@ def _vet_workers(client: Any, root: str) -> None:
 
 
 def _blind(worker: str, path: str) -> ConfigError:
-    return ConfigError(f"the Dask worker {worker} cannot see {path}; mount the dump there under the same path")
+    return ConfigError(f"the Dask worker {worker} cannot see {path}; mount the run there under the same path")
 
 
 def _measure(job: Job) -> tuple[str, Measured]:

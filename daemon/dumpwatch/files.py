@@ -134,5 +134,5 @@ def problem(error: OSError | UnreadableError) -> Problem:
         return Problem("gone", "the file was removed")
     reason = error.strerror or str(error)
     if error.errno == errno.EACCES:
-        reason += "; run dumpwatch as the user who writes the dump"
+        reason += "; run dumpwatch as the user who writes the run"
     return Problem("unreadable" if error.errno in _LASTING else "incomplete", reason)

@@ -14,7 +14,7 @@ Family = Literal[
     "loss",  # reached the loss, and nothing that lasts so far
     "zeros",  # turned into zeros
     "metric",  # reached only a number that nothing else uses
-    "unknown",  # the dump cannot show what became of it
+    "unknown",  # the run does not show what became of it
     "doubtful",  # the same, for minus infinity that was always there and may be a mask
     "absorbed",  # by a guard, as a rule
     "mask",

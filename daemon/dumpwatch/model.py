@@ -173,7 +173,7 @@ class Incident(Struct, frozen=True, kw_only=True):
 
 
 class Trends(Struct, frozen=True):
-    """A rank's latest values. Each is None where the dump does not show it or it is not finite."""
+    """A rank's latest values. Each is None where the run does not show it or it is not finite."""
 
     loss: float | None = None
     gradient_norm: float | None = None

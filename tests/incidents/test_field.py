@@ -24,7 +24,7 @@ FAULTS = {
     "reports/nan_labels_masked_late": ("critical", 3, None, "Mask before mse_loss", "how it is loaded"),
     "reports/nan_labels_masked_late_always": ("critical", None, None, "20 steps in a row.*Mask before", "overflowed"),
     "reports/nan_labels_then_sqrt": ("critical", 4, None, "square root has no finite slope", "batch|the loss"),
-    "reports/reverse_kl_underflow": ("critical", 4, None, "records only a part of that backward", "not dumped"),
+    "reports/reverse_kl_underflow": ("critical", 4, None, "Only a part of that backward", "not dumped"),
     "reports/kl_metric_padding": ("warning", 3, None, "logged metric.*Mask before exp", "absorbed"),
     "reports/mask_min_overflows": ("critical", 4, None, "Every position of a row is masked", "scaler"),
     "reports/meta_init_skips_norm": ("critical", None, None, r"\(2.weight\).*initialised", "earlier|checkpoint"),

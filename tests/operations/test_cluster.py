@@ -87,7 +87,7 @@ def test_a_worker_that_cannot_see_the_dump_is_a_clear_error(cluster, dump):
     ours = f"/proc/self/fd/{os.dup2(descriptor, 900)}"  # a path that leads elsewhere in another process
     try:
         with (
-            pytest.raises(ConfigError, match=r"cannot see .* mount the dump"),
+            pytest.raises(ConfigError, match=r"cannot see .* mount the run"),
             dask.connect(cluster.scheduler_address, ours),
         ):
             pass

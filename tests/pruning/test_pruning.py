@@ -357,7 +357,7 @@ def test_a_dump_that_cannot_be_changed_is_told_with_the_remedy(dump, tmp_path):
     powerless = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     require(not powerless or shutil.which("setpriv"), "root ignores permissions, and setpriv is absent")
     with Daemon(tmp_path / "state", "--config", file, prefix=powerless) as daemon:
-        daemon.logged("cannot prune .*: Permission denied; run dumpwatch as the user who writes the dump")
+        daemon.logged("cannot prune .*: Permission denied; run dumpwatch as the user who writes the run")
         until(lambda: daemon.metric("dumpwatch_dump_over_budget") == 1)
         assert len(os.listdir(graph)) == 8
         dump.step(0, rank=1)

@@ -57,7 +57,7 @@ def test_each_error_stays_in_its_run_at_every_start_and_passes_with_its_cause(tm
             until(lambda: {name: daemon.run(name)["verdict"] for name in dumps} == expected)
             assert "checking has stopped at an internal error (KeyError" in daemon.run("poll")["problem"]
             assert "sampling the data pipeline has stopped" in daemon.run("sample")["problem"]
-            daemon.logged("tend: measuring and pruning the dump has stopped")
+            daemon.logged("tend: measuring and pruning the run has stopped")
             assert daemon.metric("dumpwatch_dump_over_budget", run="tend") == 1
             assert daemon.log.count("poll: checking has stopped") == 1
             (dumps["ruined"].root / "poll").touch()  # its incident must outlast this, and the restart

@@ -55,7 +55,7 @@ def test_tensors_past_the_budget_or_gone_are_counted(dump, state):
     recorded = Recorded(dump.root, state, tensor_bytes=1000)
     gone.unlink()
     snapshot, manifest = recorded.write()
-    assert manifest["left_out"] == {"tensors, over the budget": 1, "tensors, gone from the dump": 1}
+    assert manifest["left_out"] == {"tensors, over the budget": 1, "tensors, gone from the run": 1}
     assert record(snapshot, "TENSOR").tolist() == [np.inf, 1]
     assert "input 0: not kept (over the budget)" in show(snapshot)[1]
 
@@ -107,7 +107,7 @@ def test_a_dump_that_does_not_answer_costs_only_its_own_files(dump, state, monke
     snapshot, manifest = recorded.write()
     answer.set()
     assert len(calls) == 1 and manifest["left_out"]
-    assert all(what.endswith("as the dump did not answer") for what in manifest["left_out"])
+    assert all(what.endswith("as the run's folder did not answer") for what in manifest["left_out"])
     assert len(list(snapshot.rglob("TENSOR.*"))) == tensors
     assert len(record(snapshot, "SESSION.assign_stream.0")) == 2
     assert "on rank 0, at Exp-op2" in show(snapshot)[1]

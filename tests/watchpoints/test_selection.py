@@ -124,7 +124,7 @@ def test_ranks_may_give_one_tensor_different_classes():
         ({"nodes": "fc1*", "exclude": "*"}, "exclude = '*' leaves none"),
         ({"graphs": 4}, "none is in graph 4; they are in 0"),
         ({"slots": 4}, "none has slot 4"),
-        ({"ranks": 5}, "none of its ranks has written; the dump has 0"),
+        ({"ranks": 5}, "none of its ranks has written; the run has 0"),
         ({"iterations": "100-"}, "none was read in any of its iterations"),
     ],
 )

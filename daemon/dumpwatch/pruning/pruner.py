@@ -186,7 +186,7 @@ class Pruner:
             return None  # a dump that was just found, or whose job has just ended, is about to release more
         why = ", ".join(f"{number:,} {reason}" for reason, number in kept.most_common()) or "none"
         return (
-            f"the budget cannot be met: the dump takes {budget + excess:,} bytes and max_bytes is {budget:,}, "
+            f"the budget cannot be met: the run takes {budget + excess:,} bytes and max_bytes is {budget:,}, "
             f"but nothing more may be deleted (folders kept: {why}); raise max_bytes, or keep or dump less"
         )
 
@@ -240,6 +240,6 @@ class Pruner:
 def _explain(path: str, error: OSError) -> str:
     remedies = {
         errno.EROFS: "; under systemd, add the run's folder to ReadWritePaths=",
-        errno.EACCES: "; run dumpwatch as the user who writes the dump",
+        errno.EACCES: "; run dumpwatch as the user who writes the run",
     }
     return f"cannot prune {path}: {error.strerror or error}{remedies.get(error.errno or 0, '')}"

@@ -27,7 +27,7 @@ MAX_THREADS = 16
 
 CHANGED = "unfinished, unchecked or unreadable"
 LINKED = "behind a link"
-FOREIGN = "holding files that are not the dump's"
+FOREIGN = "holding files that are not the run's"
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 

@@ -155,7 +155,7 @@ def _find(
         return sorted(number for name in found for number in numbers[name]), [], ""
     if not tensors:
         return [], [], "no tensor has been checked yet"
-    lacks = f", and the dump does not show the {role.replace('_', ' ')}" if role else ""
+    lacks = f", and the run does not show the {role.replace('_', ' ')}" if role else ""
     return [], nearest_names([wanted], (tensor.node for tensor in tensors)), f"no node is named {wanted}{lacks}"
 
 

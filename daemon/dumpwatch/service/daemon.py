@@ -96,7 +96,7 @@ def _refuse_files(paths: list[str]) -> None:
     looking.start()
     looking.join(1)
     if files:
-        raise ConfigError(f"{files[0]} is a file; name the folder that the job dumps into")
+        raise ConfigError(f"{files[0]} is a file; name the folder that the job writes into")
 
 
 class Daemon:

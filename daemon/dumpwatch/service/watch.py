@@ -75,7 +75,7 @@ class Watch:
         self._reader: RunReader | None = None
         self._pruner: Pruner | None = None
         self._checking = Setback(run.name, "checking")
-        self._pruning = Setback(run.name, "measuring and pruning the dump")
+        self._pruning = Setback(run.name, "measuring and pruning the run")
         self._sampling = Setback(run.name, "sampling the data pipeline")
         self._sampler: Sampler | None = None
         self._status = RunStatus(name=run.name, path=printable(run.path))

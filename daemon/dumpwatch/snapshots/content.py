@@ -120,7 +120,7 @@ class Content:
         try:
             return self._timeout.call(source, work)
         except HungError:
-            self.left_out[f"{what}, as the dump did not answer"] += 1
+            self.left_out[f"{what}, as the run's folder did not answer"] += 1
             return None
 
     def _add_hits(self, view: RunView, reader: RunReader, told: Sequence[Incident]) -> None:
@@ -171,17 +171,17 @@ class Content:
             for key in (head.folders if head else ())
             if head and (cursor := reader.cursor(key)) and cursor.born <= head.born
         ]
-        absent, files = "gone from the dump", {}
+        absent, files = "gone from the run", {}
         try:
             if values:
                 files = self._timeout.call(view.root, partial(copies.tensor_files, view.root, folders, values))
         except HungError:
-            absent = "as the dump did not answer"
+            absent = "as the run's folder did not answer"
         saved, records = [], dict[DumpFile, str]()
         for number, value in enumerate(values):
             source, why = files.get(number), None
             if source is None:
-                why = "of which the dump holds only statistics" if number in files else absent
+                why = "of which the run holds only statistics" if number in files else absent
             elif source not in records and source.size > self._budget.tensors:
                 why = "over the budget"
             elif source not in records:  # one Ascend file holds all of an operator's tensors

@@ -22,7 +22,7 @@ class ReadTimeout:
     def call(self, root: str, work: Callable[[], T]) -> T:
         """The result of `work`, or HungError. While an earlier call on `root` hangs, no other is begun."""
         if root in self._stuck and self._stuck[root].is_alive():
-            raise HungError("the dump does not answer")
+            raise HungError("the run's folder does not answer")
         future: Future[T] = Future()
 
         def run() -> None:
@@ -36,5 +36,5 @@ class ReadTimeout:
         while not wait([future], 0.05).done:
             if time.monotonic() - began > self.seconds:
                 self._stuck[root] = thread
-                raise HungError(f"the dump did not answer within {self.seconds:g} s")
+                raise HungError(f"the run's folder did not answer within {self.seconds:g} s")
         return future.result()

@@ -150,7 +150,7 @@ class Database:
         for suffix in ("", "-wal", "-shm"):
             with contextlib.suppress(FileNotFoundError):
                 os.rename(f"{file}{suffix}", aside + suffix)
-        log.error("%s is corrupt (%s); it is kept as %s, and every dump is checked again", file, error, aside)
+        log.error("%s is corrupt (%s); it is kept as %s, and every run is checked again", file, error, aside)
 
     def _move_to_memory(self, disk: sqlite3.Connection | None, why: str) -> None:
         self.errors += 1

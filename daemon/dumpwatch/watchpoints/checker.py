@@ -226,7 +226,7 @@ class Checker:
         if not self._catalog.tensors:
             return "none has been read"
         if self._ranks_seen and not any(map(armed.watches_rank, self._ranks_seen)):
-            return f"none of its ranks has written; the dump has {', '.join(map(str, sorted(self._ranks_seen)[:16]))}"
+            return f"none of its ranks has written; the run has {', '.join(map(str, sorted(self._ranks_seen)[:16]))}"
         when = "the first iteration of a job" if armed.condition.at_start else "any of its iterations"
         if self._ranks_seen and not armed.applied:
             return f"none was read in {when}"

@@ -145,7 +145,7 @@ class Selector:
                 spellings = (name.spellings[:2][-1 if scoped and name.in_graph else 0] for name in names)
                 nearest = _listing(nearest_names(selection.nodes, spellings))
                 no_scopes = "/" in "".join(selection.nodes) and not any(name.in_graph for name in names)
-                hint = " (the dump has no graph that gives scopes)" if no_scopes else ""
+                hint = " (the run has no graph that gives scopes)" if no_scopes else ""
                 return f"no node matches {_listing(selection.nodes)}{hint}; the nearest names are {nearest}"
             case "op_types":
                 nearest = _listing(nearest_names(selection.op_types, (self._op_types[i] for i in present(_OP_TYPE))))

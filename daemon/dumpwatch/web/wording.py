@@ -16,7 +16,7 @@ CAUSES = {
     "computed": "computed by this operator",
     "batch": "came in with the batch",
     "weights": "was in the weights",
-    "unknown": "the dump does not show it",
+    "unknown": "the run does not show it",
 }
 
 

@@ -396,7 +396,7 @@ class Scanner:
             del self.flaws[key]
 
 
-_REMEDY = "dumps are often private to the job's user, so run dumpwatch as that user"
+_REMEDY = "a run's files are often private to the job's user, so run dumpwatch as that user"
 
 
 def _holds_something(folder: str) -> bool:

@@ -121,7 +121,7 @@ def an_unrecorded_update_made_it(case: Case) -> Beginning | None:
         return None
     where = "its own state" if state else f"a weight{case.stored_name(HOLDS_WEIGHT)}"
     began = f"The optimizer's update turned finite gradients into {case.what} in {where}"
-    caveat = f"The dump lacks its results, so it first shows in iteration {case.iteration}, at {case.operator}."
+    caveat = f"Its results were not recorded, so it first shows in iteration {case.iteration}, at {case.operator}."
     why, advice = "", "Check the learning rate and the optimizer's epsilon in that step."
     if state:
         why, advice = "A moment of the gradients overflowed.", "Clip the gradients, and keep that state in float32."
@@ -141,7 +141,7 @@ def a_weight_changed_between_steps(case: Case) -> Beginning | None:
         why = f"Iteration {case.sound.iteration} left it finite, so something other than the optimizer wrote to it."
         return Beginning(case.held, why, "Look for code that loads or changes weights between steps.")
     why = (
-        f"It was finite in iteration {case.sound.iteration}, as were the gradients. The dump cannot tell whether that "
+        f"It was finite in iteration {case.sound.iteration}, as were the gradients. The run does not show whether that "
         "step's update or other code wrote to it."
     )
     return Beginning(case.held, why, "Check code that writes to weights between steps, and the optimizer.")
@@ -151,7 +151,7 @@ def a_weight_held_it_from_the_start(case: Case) -> Beginning | None:
     """No update has run yet."""
     if case.root.source != "weights" or case.previous is not None or case.iteration > 0:
         return None
-    why = "It is so in the first step, before any update that the dump shows."
+    why = "It is so in the first step, before any update that the run shows."
     return Beginning(case.held, why, "Check that this weight is initialised or loaded, and with what.", "")
 
 
@@ -244,7 +244,7 @@ def a_cast_may_have_made_it(case: Case) -> Beginning | None:
         advice = f"Scale the values down before the cast, or use bfloat16. {case.see_more}"
         return Beginning(began, why, advice, "The call that made it was not recorded.")
     if case.root.rule == "input_may_have_been_cast":
-        caveat = "The dump cannot tell whether it was loaded so, or overflowed in a cast to float16."
+        caveat = "The run does not show whether it was loaded so, or overflowed in a cast to float16."
         return Beginning(began, advice=f"Check for values above 65504 before that cast. {case.see_more}", caveat=caveat)
     return None
 
@@ -254,7 +254,7 @@ def an_unrecorded_part_of_a_call_made_it(case: Case) -> Beginning | None:
     if case.root.rule != "call_that_took_the_forward_result":
         return None
     began = f"{capitalised(case.what)} arrived at {case.name(case.root.row)}, from the backward pass of {case.operator}"
-    caveat = "The dump records only a part of that backward pass, and cannot show how it arose."
+    caveat = "Only a part of that backward pass was recorded, which does not show how it arose."
     return Beginning(began, advice=f"Check whether {case.operator} has a finite slope at its inputs.", caveat=caveat)
 
 
@@ -266,7 +266,7 @@ def it_came_from_out_of_sight(case: Case) -> Beginning | None:
     arrived = not trace.output[root.named] or not trace.output[root.row]
     began = f"{capitalised(case.what)} arrived at {case.operator}" if arrived else f"{case.subject} gave {case.what}"
     if not trace.has_forward_pass:
-        caveat = "The dump shows no forward pass, so it cannot tell where the value began."
+        caveat = "The run shows no forward pass, so nothing tells where the value began."
         return Beginning(began, advice="Dump the forward pass too, and run this step again.", caveat=caveat)
     start = int(trace.group[root.row])
     if arrived and start and not trace.has_output[trace.group[start - 1]] and not trace.has_output[start]:

@@ -114,7 +114,7 @@ def _ending(trace: Trace, outcome: Outcome, family: Family, root: Root) -> str:
         at = "" if end is None or trace.group[end] == trace.group[root.named] else f", at {name(end)}"
         return f"; it reached only a value that training does not use, such as a logged metric{at}"
     if family == "unknown" and root.in_gradients and not outcome.loss_shown and not trace.marks[root.row] & BACKWARD:
-        return ", and it reached the gradients; the dump does not show the loss"
+        return ", and it reached the gradients; the run does not show the loss"
     if family == "absorbed" and (call := guard(trace, root)) is not None:
         verb = "checks for it" if trace.traits[call] & (CHECKS | COMPARES) else "guards against it"
         return f"; the code {verb} with {name(call)}, and it did not reach the loss or the weights"

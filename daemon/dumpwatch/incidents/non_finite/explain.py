@@ -42,7 +42,7 @@ def explain(trace: Trace, root: Root, step: Step, memory: RankMemory, end: int |
     code = graph.code(tensor_id, step.folder)
     module = graph.enclosing(tensor_id, step.folder)
     if not code.innermost and module:
-        story.append(f"{case.subject} runs inside {module}, and the dump has no line outside the framework for it.")
+        story.append(f"{case.subject} runs inside {module}, and the run has no line outside the framework for it.")
     if frame := code.innermost:
         where = f"{frame.path}:{frame.line}" + (f", inside {module}" if module else "")
         subject = "Its forward call is" if trace.marks[root.named] & DERIVATIVE else f"{case.subject} is called"
@@ -143,7 +143,7 @@ def _caveat(trace: Trace, root: Root, step: Step, previous: int | None) -> str:
     first = 0 if previous is None else previous + 1
     filtered = UNDUMPED in (trace.graph.feeders(trace.id_list[root.named]) or ())
     if root.source == "unknown" or (root.source == "computed" and (filtered or not root.inputs_shown)):
-        where = "in something that the dump does not record"
+        where = "in something that was not recorded"
     elif first < step.iteration:
         span = f"iteration {first}" if first + 1 == step.iteration else f"iterations {first} to {step.iteration - 1}"
         where = f"since the dump leaves out {span}"

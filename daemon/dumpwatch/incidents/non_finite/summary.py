@@ -13,7 +13,7 @@ SEVERITY: dict[Family, Severity] = {
     **dict.fromkeys(("absorbed", "mask", "buffer", "skipped", "pending"), "info"),
 }
 _ENDINGS: dict[Family, str] = {
-    **dict.fromkeys(("unknown", "doubtful"), "the dump cannot show what became of it"),
+    **dict.fromkeys(("unknown", "doubtful"), "the run does not show what became of it"),
     "absorbed": "it was absorbed before it reached the loss or the weights",
     "mask": "it is a mask, and harmless",
     "buffer": "that is harmless, since nothing computes with it",

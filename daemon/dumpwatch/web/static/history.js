@@ -143,7 +143,7 @@ class Explorer extends Section {
     this.pick(tensor);
     if (tensor) return;
     [this.shown, this.stamp] = [null, null];
-    this.caption(where.node ?? "", "", "It has no history: it was not dumped, or lies past the tensors that the page lists.");
+    this.caption(where.node ?? "", "", "It has no history: it was not recorded, or lies past the tensors that the page lists.");
   }
 
   pick(tensor) {
