@@ -253,6 +253,8 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     """Whether the problem is only that the job has yet to write."""
     doubt: str | None = None
     """Why it cannot be told whether an incident is over."""
+    not_evaluated: tuple[str, ...] = ()
+    """What the style of the job hides from its source, so that the verdict does not cover it."""
     incidents_dropped: int = 0
     """Closed incidents that are no longer listed, since the run has had more than it keeps."""
 

@@ -65,6 +65,8 @@ class Fact(StrEnum):
     """Its node is the path of a file that the job loaded before it began to train."""
     NOT_REPLAYED = "not_replayed"
     """Its label says why a step that went wrong has no trace."""
+    NOT_EVALUATED = "not_evaluated"
+    """Its label says what the style of the job hides from the source."""
     RERUN = "rerun"
     """Its label says how else a rerun of such a step can show the operator."""
 

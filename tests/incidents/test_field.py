@@ -35,7 +35,7 @@ FAULTS = {
     "reports/ms_amp_o2_overflow": ("critical", 5, None, "MatMul overflowed float16.*inside 2-Dense", "scaler"),
     "practice/hf_ignored": ("warning", 15, 17, "loss_utils.py:49.*hf_trainer.py:89.*is -100", "epsilon"),
     "practice/hf_ignored_rawloss": ("warning", 15, 17, "is -100.*A running total", "epsilon"),
-    "practice/hf_resumenan": ("critical", 5, None, "up_proj.weight.*cannot tell whether", "batch"),
+    "practice/hf_resumenan": ("critical", 5, None, "up_proj.weight.*does not show whether", "batch"),
     "practice/ms_jit_backward": ("critical", 5, None, "SqrtGrad.*In sample 5 of 8", "may lie earlier"),
     "practice/ms_pynative": ("critical", 5, None, "shows no forward pass", "computed"),
 }

@@ -123,7 +123,7 @@ BEGINNINGS = {
     "a_mask_was_given": ("given minus infinity", lambda: guessed(op("Add", MASK, inputs=[FINE, MASK])), {}),
     "the_batch_held_it": ("The batch already held NaN", lambda: guessed(op("Exp", BAD, inputs=[BAD])), {}),
     "an_unrecorded_update_made_it": ("The optimizer's update", lambda: ruined("float16"), SOUND),
-    "a_weight_changed_between_steps": ("cannot tell whether", ruined, SOUND),
+    "a_weight_changed_between_steps": ("does not show whether", ruined, SOUND),
     "a_weight_held_it_from_the_start": ("initialised", ruined, {}),
     "a_weight_held_it": ("already held NaN", ruined, {"iteration": 20, "previous": 10}),
     "what_is_kept_held_it": (

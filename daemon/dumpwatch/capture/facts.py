@@ -59,5 +59,9 @@ def untraced(reason: str) -> Series:
     return Series(Key("Note", "not_replayed", label=reason), fact="not_replayed")
 
 
+def not_evaluated(what: str) -> Series:
+    return Series(Key("Note", "not_evaluated", label=what), fact="not_evaluated")
+
+
 def rerun(advice: str) -> Series:
     return Series(Key("Note", "rerun", label=advice), fact="rerun")

@@ -23,7 +23,7 @@ from .writer import Writer
 EXIT_SECONDS = 5.0
 FLUSH_SECONDS = 1.0
 
-TRAINED, SWITCHED_OFF, HIDDEN = "trained", "off", "hidden"
+TRAINED, SWITCHED_OFF = "trained", "off"
 """The suffixes of the notes that a process leaves for the command."""
 
 
@@ -78,10 +78,6 @@ class Session:
         if (urgent or not self._written) and not self._is_slow:
             self._is_slow = not self._writer.flush(FLUSH_SECONDS)
         self._written = True
-
-    def note_hidden(self, what: str) -> None:
-        """Have the command say what this job's style does not show."""
-        self._note(HIDDEN, what)
 
     def switch_off(self, error: BaseException) -> None:
         """Stop for good, with one warning."""

@@ -81,7 +81,8 @@ def command(
 
 def _print_json(status: RunStatus, hits: list[Hit]) -> None:
     names = ("name", "path", "checked", "unreadable", "watchpoints", "incidents", "incidents_dropped", "missing_ranks")
-    fields = {name: getattr(status, name) for name in (*names, "last_good_iteration", "problem", "doubt")}
+    more = ("last_good_iteration", "problem", "doubt", "not_evaluated")
+    fields = {name: getattr(status, name) for name in (*names, *more)}
     print_json({"version": 1, **fields, "unreadable_count": status.unreadable_now, "hits": hits})
 
 

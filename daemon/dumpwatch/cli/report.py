@@ -89,6 +89,8 @@ def of_gaps(status: RunStatus) -> Iterator[str]:
         yield from (f"  {plain(gap.what)}: {plain(gap.why)}" for gap in alike)
         if remedy:
             yield f"    next: {remedy}"
+    for hidden in status.not_evaluated:
+        yield from ("", f"Not evaluated: {plain(hidden)}")
 
 
 def of_incident(incident: Incident) -> Iterator[str]:

@@ -18,6 +18,7 @@ from dumpwatch.errors import printable
 from dumpwatch.incidents import Judge
 from dumpwatch.model import Incident, RankStatus, RunStatus, Trends
 from dumpwatch.pipeline import PipelineStatus
+from dumpwatch.roles import Fact
 from dumpwatch.sources import known, lookup
 from dumpwatch.sources.paths import Parts, parts_of
 from dumpwatch.store import Database, RunStore
@@ -90,6 +91,7 @@ class Engine:
         self._holding: dict[int, int] = {}
         """By rank, the latest last: how many of its rows are in memory."""
         self._doubt: str | None = None
+        self._not_evaluated: tuple[str, ...] = ()
         self._scanned_at = self._scan_began = self._scan_at = 0.0
         self.reconfigure(run, config)
         self._arrange()
@@ -237,6 +239,8 @@ class Engine:
         self._record(judge.incidents())
         if due:
             self._retire_launches()
+            notes = self.graphs.of(due[0].number).facts(Fact.NOT_EVALUATED)
+            self._not_evaluated = tuple(sorted(self.store.catalog.tensors[each].label for each in notes))
             self._doubt = self.launches.doubt(self._incidents, judge.mended())
             self._note_checkpoints()
         if self._history_room <= 0:
@@ -355,6 +359,7 @@ class Engine:
             scanned_at=self._scanned_at,
             problem=scanner.problem or (None if behind else self._gap()),
             doubt=self._doubt,
+            not_evaluated=self._not_evaluated,
             incidents_dropped=progress.incidents_dropped,
             awaited=bool(scanner.problem) and not scanner.blocked,
         )

@@ -127,6 +127,7 @@ class _Gatherer(Engine):
         for watchpoint in self.config.watchpoints:
             self._take_hits(watchpoint.name, shares)
         self.store.commit()
+        self._not_evaluated = tuple(sorted({each for share in shares for each in share.status.not_evaluated}))
         summary = self._sum_up(behind=False)
         # Only a share knows the names among which a watchpoint found no match.
         pairs = zip(summary.watchpoints, shares[0].status.watchpoints, strict=True)

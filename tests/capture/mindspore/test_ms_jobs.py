@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.captured import ENVIRONMENT, MS_JOBS, Job, Rows, line_with
+from tests.support.kit import dumpwatch
 
 COMMAND = [sys.executable, "-m", "dumpwatch"]
 STYLES = MS_JOBS / "ms_styles.py"
@@ -39,7 +40,8 @@ def test_under_msrun_the_rank_that_began_it_is_named(ms_python, tmp_path, mode):
     (incident,) = Job(tmp_path, status).alerts()
     assert (incident.iteration, incident.rank, incident.source) == (4, 1, line_with(STYLES, "# backward"))
     assert sorted(incident.ranks) == [0, 1]
-    assert ("Not evaluated: gradients" in (tmp_path / "stderr").read_text()) == (mode == "graph")
+    report = dumpwatch("check", Job(tmp_path, status).capture, "--html", page := tmp_path / "page.html").stdout
+    assert ("Not evaluated: gradients" in report) == ("Not evaluated:" in page.read_text()) == (mode == "graph")
 
 
 def test_model_train_with_evaluations_checkpoints_and_a_resume(server, script, tmp_path):

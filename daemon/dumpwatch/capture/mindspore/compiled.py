@@ -114,9 +114,10 @@ class CompiledStep:
         loop.weights.update()
         if any(id(each) in loop.rounds.stepped for each in graph.optimizers):
             loop.end_iteration()
-        if not loop.iterations.has_begun:
-            SESSION.note_hidden(HIDDEN)
+        is_first = not loop.iterations.has_begun
         loop.begin_launch()
+        if is_first:
+            loop.iterations.step.facts[facts.not_evaluated(HIDDEN)] = 1
         loop.ledger.collect(wait=True)
         loop.note_modes()
         loop.ledger.note_initial_weights(True)

@@ -78,8 +78,6 @@ def command(
         with contextlib.suppress(KeyboardInterrupt, OSError):
             if watcher:
                 watcher.finish(reports=trained, is_whole=not reasons)
-            for hidden in {file.read_text(errors="replace") for file in Path(notes).glob(f"*.{session.HIDDEN}")}:
-                _say(f"Not evaluated: {hidden}")
             if reasons:
                 _say(f"UNCHECKED: the capture switched itself off before the job ended: {'; '.join(reasons[:3])}")
             elif not trained:
