@@ -44,7 +44,7 @@ def test_with_no_graph_the_first_bad_output_is_a_warning_until_it_reaches_a_weig
         assert not court.settle(iteration, *bare())
     (first,) = court.settle(onset, *bare(INF, NAN))
     assert gist([first]) == [("non_finite", "warning", 0, onset, "Exp-op1", first.cause)]
-    assert "cannot show what became of it" in first.summary
+    assert "does not show what became of it" in first.summary
     (second,) = court.settle(onset + 1, *bare(1, NAN, NAN))
     assert (second.id, second.severity, second.node, second.iteration) == (first.id, "critical", "Exp-op1", onset)
     assert second.hits == 4
