@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 0.5
 """Work that takes longer gives up its place and keeps its thread, so that a read that hangs holds up no other run."""
 IDLE_SHARE = 0.008
 """Of a core, for all the runs that rest."""
-IDLE_SECONDS = (0.5, 10.0)
+IDLE_SECONDS = (0.5, 20.0)
 WAKING_SECONDS = 0.0004
 """About what it costs to wake a task and hand its work to a thread."""
 
@@ -59,7 +59,7 @@ class Crew:
     def rest(self, task: object, cpu_seconds: float) -> float:
         """How long a task may sleep that found nothing to do, in so much time. One costly look counts for little."""
         cost = cpu_seconds + WAKING_SECONDS
-        self._costs[task] = min(cost, 1.5 * self._costs.get(task, WAKING_SECONDS * 4))
+        self._costs[task] = min(cost, 2 * self._costs.get(task, WAKING_SECONDS * 4))
         least, most = IDLE_SECONDS
         return min(max(least, sum(self._costs.values()) / IDLE_SHARE), most)
 

@@ -30,8 +30,10 @@ log = logging.getLogger(__name__)
 
 REST_SECONDS = 0.02
 """Between polls: at least this, so that events in a burst share one."""
-WRITING_SECONDS = (0.05, 0.15)
-"""While the job writes. Within these bounds, the pause is `PAUSE_FACTOR` times the CPU time of the last poll."""
+WRITING_SECONDS = (0.05, 0.4)
+"""While the job writes. Within these bounds, the pause is `PAUSE_FACTOR` times the CPU time of recent polls."""
+ABSENT_SECONDS = 0.15
+"""While the run's folder is not there."""
 PAUSE_FACTOR = 20
 IDLE_SECONDS = 0.5
 QUIET_SECONDS = 1.0
@@ -88,6 +90,7 @@ class Watch:
         """What that clock last showed, and since when."""
         self._cpu_seconds = 0.0
         """Of the last poll."""
+        self._pause = 0.0
         self._hung = self._hurried = False
         self._sampled: PipelineStatus | None = None
         """The latest sample of the pipeline, until a poll has taken it."""
@@ -210,7 +213,8 @@ class Watch:
         # A step that has just begun is judged by the next poll, so that one comes at once, but only every other time.
         self._hurried = more and not self._hurried
         least, most = WRITING_SECONDS
-        return 0 if self._hurried else min(max(least, PAUSE_FACTOR * cpu_seconds), most) if reachable else most
+        self._pause = min(max(least, PAUSE_FACTOR * cpu_seconds, self._pause / 2), most)
+        return 0 if self._hurried else self._pause if reachable else ABSENT_SECONDS
 
     def _unreported(self, live: LiveRun) -> list[tuple[Incident, bool]]:
         grave = [each for each in live.status.incidents if each.needs_snapshot]

@@ -30,8 +30,8 @@ class Backlog:
         """Each folder's current entry in its rank's heap; other entries are stale."""
         self._heaps: dict[int, list[tuple[Key, int, Folder]]] = {}
         self._turns: deque[int] = deque()
-        self._is_midway = False
-        """Whether the segment that was handed out last had to be cut."""
+        self._midway: Folder | None = None
+        """The folder of the segment that was handed out last, if that had to be cut."""
         self._serial = itertools.count()
         self._lanes: dict[str, int] = {}
         """Numbered as they are found. A rank's lanes are handed out one after another."""
@@ -60,7 +60,9 @@ class Backlog:
 
     def relieve(self, folder: Folder) -> None:
         """Park a folder if too much is held. None of its records may be out for examination."""
-        stays = folder.queued >= MAX_HELD // 8 and (folder in self._begun or len(self._segments) == 1)
+        stays = folder is self._midway or (
+            folder.queued >= MAX_HELD // 8 and (folder in self._begun or len(self._segments) == 1)
+        )
         if self._held > MAX_HELD and folder.queued and folder in self._segments and not stays:
             count = sum(len(segment.rows) for segment in self._segments.pop(folder))
             self._held -= count
@@ -94,7 +96,7 @@ class Backlog:
                 limit -= len(found[1].rows)
             if not self._front(self._heaps[rank]):
                 del self._heaps[self._turns.popleft()]
-            elif not self._is_midway:
+            elif not self._midway:
                 self._turns.rotate(-1)
         return taken
 
@@ -125,8 +127,8 @@ class Backlog:
         own = self._segments[folder]
         segment = own.pop()
         self._begun.add(folder)
-        self._is_midway = len(segment.rows) > limit and segment.asks is None
-        if self._is_midway:
+        self._midway = folder if len(segment.rows) > limit and segment.asks is None else None
+        if self._midway:
             own.append(segment.part(limit, None))
             self._held -= limit
             return folder, segment.part(0, limit)  # the rest keeps its place in the queue
