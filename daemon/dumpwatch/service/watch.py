@@ -213,8 +213,8 @@ class Watch:
         # A step that has just begun is judged by the next poll, so that one comes at once, but only every other time.
         self._hurried = more and not self._hurried
         least, most = WRITING_SECONDS
-        self._pause = min(max(least, PAUSE_FACTOR * cpu_seconds, self._pause / 2), most)
-        return 0 if self._hurried else self._pause if reachable else ABSENT_SECONDS
+        self._pause += (min(PAUSE_FACTOR * cpu_seconds, 1.5 * most) - self._pause) / 8  # one costly poll delays little
+        return 0 if self._hurried else min(max(least, self._pause), most) if reachable else ABSENT_SECONDS
 
     def _unreported(self, live: LiveRun) -> list[tuple[Incident, bool]]:
         grave = [each for each in live.status.incidents if each.needs_snapshot]
