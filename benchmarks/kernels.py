@@ -1,5 +1,6 @@
 """The statistics kernels, beside the bare read rate and a plain NumPy loop."""
 
+import ctypes
 import mmap
 import os
 import shutil
@@ -11,6 +12,9 @@ import numpy as np
 
 from benchmarks.harness import COMMAND, Result, run_process
 from dumpwatch import table
+from dumpwatch.stats import compiled
+from dumpwatch.stats.records import READ_BYTES
+from dumpwatch.stats.workspace import Workspace, sweep_kernel
 from dumpwatch.tensorfiles.jobs import Ask, Job
 from dumpwatch.tensorfiles.measure import measure
 
@@ -70,6 +74,20 @@ def bare_read(paths: list[str]) -> Callable[[], None]:
     return work
 
 
+def bare_reduction(paths: list[str], kind: str) -> Callable[[], None]:
+    """The statistics of as many bytes as the files hold, from a buffer that is already in the processor's cache."""
+    space, values = Workspace(), tensor(kind)
+    space.buffer[:READ_BYTES] = values.view(np.uint8)[:READ_BYTES]
+    scan, run = space.scan(), compiled.kernel("reading", "scan_file").run
+    scan.sweep, scan.width, scan.stop = sweep_kernel(kind).address, values.itemsize, READ_BYTES // values.itemsize
+
+    def work(space: Workspace = space) -> None:  # the kernel knows the workspace only by its addresses
+        for _ in range(len(paths) * FILE_BYTES // READ_BYTES):
+            run(ctypes.addressof(scan))
+
+    return work
+
+
 def plain_numpy(paths: list[str]) -> Callable[[], None]:
     def work() -> None:
         for path in paths:
@@ -101,8 +119,17 @@ def rate(paths: list[str], seconds: float) -> float:
 
 def beside_reading(work: str, paths: list[str], seconds: list[float], target: float) -> Result:
     share = seconds[1] / seconds[0]
-    ours, bare = (f"{rate(paths, each):.1f} GB/s" for each in seconds)
+    ours, bare = (f"{rate(paths, each):.1f} GB/s" for each in seconds[:2])
     return Result(work, f"{ours} ({share:.0%})", f"bare os.preadv: {bare}", f"{target:.0%}", share >= target)
+
+
+def limit(kind: str, paths: list[str], seconds: list[float]) -> Result:
+    """One core copies a block and then reduces it, so it needs at least the sum of the two times."""
+    _, reading, reducing = seconds
+    allowed = f"after bare os.preadv it allows {reading / (reading + reducing):.0%}"
+    return Result(
+        f"the limit for {kind}: the reduction alone, in the cache", f"{rate(paths, reducing):.1f} GB/s", allowed
+    )
 
 
 def two_workers(work: str, paths: list[str], target: float) -> Result:
@@ -119,7 +146,7 @@ def evict(paths: list[str]) -> None:
 
 def float32_rows(folder: Path) -> Iterator[Result]:
     paths = write(folder, tensor("float32"), 64)
-    seconds = race(ours(paths), bare_read(paths), rounds=9)
+    seconds = race(ours(paths), bare_read(paths), bare_reduction(paths, "float32"), rounds=9)
     yield beside_reading("512 MB of float32, all statistics, one core", paths, seconds, 0.8)
     (slow,) = race(plain_numpy(paths), rounds=2)
     times = slow / seconds[0]
@@ -127,6 +154,7 @@ def float32_rows(folder: Path) -> Iterator[Result]:
     asks = {index: Ask(((-1, 1),), (paths[index - 32], 0), ((1e-5, 1e-8),)) for index in range(64)}
     (asked,) = race(ours(paths, asks=asks))
     yield Result("the same with a range and a comparison with the previous file", f"{rate(paths, asked):.1f} GB/s")
+    yield limit("float32", paths, seconds)
     yield two_workers("64 files of 8 MB", paths, 1.7)
     cold = race(ours(paths), bare_read(paths), rounds=3, before=lambda: evict(paths))
     yield beside_reading("512 MB of float32, cold cache", paths, cold, 0.9)
@@ -144,7 +172,9 @@ def run(scratch: Path) -> Iterator[Result]:
     yield from float32_rows(folder)
     for kind in ("float16", "bfloat16"):
         paths = write(folder, tensor(kind), 64, bfloat16=kind == "bfloat16")
-        yield beside_reading(f"512 MB of {kind}, one core", paths, race(ours(paths), bare_read(paths), rounds=9), 0.6)
+        seconds = race(ours(paths), bare_read(paths), bare_reduction(paths, kind), rounds=9)
+        yield beside_reading(f"512 MB of {kind}, one core", paths, seconds, 0.6)
+        yield limit(kind, paths, seconds)
 
     paths = write(folder, tensor("float32")[:1000], 20_000)
     fast, bare, slow = race(ours(paths), bare_read(paths), plain_numpy(paths[:2000]), rounds=3)

@@ -11,6 +11,7 @@ import numpy as np
 import dumpwatch
 from tests.support.measuring import run, saved
 
+UNDER_TEST = Path(dumpwatch.__file__).parents[1]
 SCRIPT = """
 import sys
 from tests.support.measuring import run
@@ -23,8 +24,8 @@ print(kernel("questions", "count_in_range", "int8").address > 0, "numba" in sys.
 """
 
 
-def start(script, *arguments, package=None, **variables):
-    search = os.pathsep.join(map(str, filter(None, [package, Path(__file__).parents[2]])))
+def start(script, *arguments, package=UNDER_TEST, **variables):
+    search = os.pathsep.join(map(str, [package, Path(__file__).parents[2]]))
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     environment |= {"PYTHONPATH": search, **{name: str(value) for name, value in variables.items()}}
     command = [sys.executable, "-B", "-c", script, *map(str, arguments)]

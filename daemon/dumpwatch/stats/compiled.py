@@ -41,6 +41,11 @@ class Target(NamedTuple):
     def converts_half(self) -> bool:
         return "+f16c" in self.features or platform.machine() in ("aarch64", "arm64")
 
+    @property
+    def register_bits(self) -> int:
+        """The width of a vector register. LLVM makes one of 256 bits out of two on a processor that has less."""
+        return 512 if "+avx512bw" in self.features else 256
+
 
 _loaded: dict[tuple[str, ...], Kernel] = {}
 _loading = threading.Lock()

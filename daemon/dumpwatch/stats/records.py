@@ -5,8 +5,8 @@ from typing import Any
 
 BLOCK = 1 << 16
 """Elements that are summed in one go. Blocks are counted from the first element, so results depend on nothing else."""
-LANES = 16
-"""Elements that a kernel takes at a time. The last block is padded with zeros to a multiple of it."""
+LANES, WIDE_LANES = 16, 32
+"""Elements that a kernel takes at a time. The last block is padded with zeros to a multiple of the larger."""
 READ_BYTES = 1 << 19
 PAGE = 4096
 

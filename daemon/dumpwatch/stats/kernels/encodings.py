@@ -8,6 +8,7 @@ import numpy as np
 from dumpwatch.stats.compiled import target
 from dumpwatch.stats.kernels.lanes import from_half, minimum, view, where, widen
 from dumpwatch.stats.kernels.machine import inner
+from dumpwatch.stats.records import LANES, WIDE_LANES
 
 
 class Encoding(NamedTuple):
@@ -29,6 +30,11 @@ class Encoding(NamedTuple):
     @property
     def width(self) -> int:
         return np.iinfo(self.bits).bits
+
+    @property
+    def lanes(self) -> int:
+        """How many elements to take at a time. Short ones need more to fill a register."""
+        return WIDE_LANES if self.width <= 16 else LANES
 
     @property
     def unsigned(self) -> type[np.integer[Any]]:

@@ -13,10 +13,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from dumpwatch.stats.compiled import target
 from dumpwatch.stats.kernels.machine import primitive
-from dumpwatch.stats.records import LANES
+from dumpwatch.stats.records import LANES, WIDE_LANES
 
-_REGISTER_BITS = 256
+_REGISTER_BITS = target().register_bits
 
 
 class Lanes(types.Type):  # type: ignore[misc]
@@ -129,10 +130,16 @@ def _pointer(builder: Any, address: Any, index: Any, vector: Any) -> Any:
     return builder.bitcast(first, vector.as_pointer())
 
 
-@primitive(lambda address, index, element: Lanes(element.dtype))
-def load(context: Any, builder: Any, kinds: Any, address: Any, index: Any, _: Any) -> Any:
-    """The elements from `index` on of the array at `address`, which need not be aligned."""
-    return builder.load(_pointer(builder, address, index, Lanes(kinds[2].dtype).llvm), align=1)
+def loader(length: int) -> Any:
+    """A function that loads so many elements from `index` on of the array at `address`, which need not be aligned."""
+
+    def load(context: Any, builder: Any, kinds: Any, address: Any, index: Any, _: Any) -> Any:
+        return builder.load(_pointer(builder, address, index, Lanes(kinds[2].dtype, length).llvm), align=1)
+
+    return primitive(lambda address, index, element: Lanes(element.dtype, length))(load)
+
+
+load = loader(LANES)
 
 
 @primitive(lambda address, index, lanes: types.none)
@@ -146,14 +153,25 @@ def full(context: Any, builder: Any, kinds: Any, value: Any, _: Any) -> Any:
     return _spread(context, builder, value, kinds[0], Lanes(kinds[1].dtype))
 
 
-def _register(element: Any) -> Lanes:
-    return Lanes(element, min(LANES, _REGISTER_BITS // element.bitwidth))
+def _fitting(element: Any, bits: int, most: int = WIDE_LANES) -> Lanes:
+    return Lanes(element, min(most, bits // element.bitwidth))
 
 
-@primitive(lambda value, element: _register(element.dtype))
-def register(context: Any, builder: Any, kinds: Any, value: Any, _: Any) -> Any:
-    """`full`, with no more lanes than one AVX2 register holds. A loop has only sixteen for all its running values."""
-    return _spread(context, builder, value, kinds[0], _register(kinds[1].dtype))
+def _running_value(bits: int) -> Any:
+    """A number in as many lanes as so many bits hold. A loop has few registers for all its running values."""
+
+    def fill(context: Any, builder: Any, kinds: Any, value: Any, _: Any) -> Any:
+        return _spread(context, builder, value, kinds[0], _fitting(kinds[1].dtype, bits))
+
+    return primitive(lambda value, element: _fitting(element.dtype, bits))(fill)
+
+
+running_extreme = _running_value(_REGISTER_BITS)
+"""An extreme is the same in any order, so it takes the width that suits the processor."""
+running_sum = _running_value(512)
+"""A sum is rounded in the order of its lanes, so it has the same width on every processor."""
+running_squares = _running_value(1024)
+"""Adding a square takes longer, so more lanes are under way at once."""
 
 
 def _marker(sign: str) -> Any:
@@ -163,17 +181,18 @@ def _marker(sign: str) -> Any:
     """
 
     def mark(context: Any, builder: Any, kinds: Any, lanes: Any, limit: Any) -> Any:
-        kind, number = _register(kinds[0].element), ir.IntType(64)
+        kind, number = _fitting(kinds[0].element, _REGISTER_BITS, kinds[0].length), ir.IntType(64)
         limit, marks = _spread(context, builder, limit, kinds[1], kinds[0]), number(0)
         parts = zip(_split(builder, lanes, kind.length), _split(builder, limit, kind.length), strict=True)
         for index, pair in enumerate(parts):
             mask, wanted = _comparison(sign)(builder, kind, *pair), -1
-            if kind.bits == 16:  # processors gather one bit from each byte, but not from each pair of bytes
+            if kind.bits == 16 and _REGISTER_BITS < 512:  # AVX2 gathers one bit from each byte, but not from each pair
                 halves = builder.bitcast(builder.sext(mask, kind.llvm), Lanes(types.int8, 2 * kind.length).llvm)
                 mask, wanted = builder.icmp_signed("<", halves, halves.type(None)), 0xAAAAAAAA
             part = builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), number)
             marks = builder.or_(
-                marks, builder.shl(builder.and_(part, number(wanted)), number(index * 64 * kind.length // LANES))
+                marks,
+                builder.shl(builder.and_(part, number(wanted)), number(index * 64 * kind.length // kinds[0].length)),
             )
         return marks
 
@@ -201,9 +220,12 @@ def absolute(context: Any, builder: Any, kinds: Any, lanes: Any) -> Any:
 @primitive(lambda sums, lanes: sums)
 def add_squares(context: Any, builder: Any, kinds: Any, sums: Any, lanes: Any) -> Any:
     """Fused where the processor can, so only for exact squares: others would differ between machines."""
-    if kinds[0].is_float:
-        return _llvm(builder, "fmuladd", lanes, lanes, sums)
-    return builder.add(sums, builder.mul(lanes, lanes))
+    for part in _split(builder, lanes, kinds[0].length):
+        if kinds[0].is_float:
+            sums = _llvm(builder, "fmuladd", part, part, sums)
+        else:
+            sums = builder.add(sums, builder.mul(part, part))
+    return sums
 
 
 @primitive(lambda lanes, element: Lanes(element.dtype, lanes.length))
@@ -215,12 +237,12 @@ def view(context: Any, builder: Any, kinds: Any, lanes: Any, _: Any) -> Any:
 @primitive(lambda lanes, element: Lanes(element.dtype, lanes.length))
 def widen(context: Any, builder: Any, kinds: Any, lanes: Any, _: Any) -> Any:
     """The same values as a type that is at least as wide."""
-    source, target = kinds[0], Lanes(kinds[1].dtype, kinds[0].length)
+    source, wide = kinds[0], Lanes(kinds[1].dtype, kinds[0].length)
     if source.is_float:
-        return builder.fpext(lanes, target.llvm)
-    if target.is_float:
-        return (builder.sitofp if source.signed else builder.uitofp)(lanes, target.llvm)
-    return (builder.sext if source.signed else builder.zext)(lanes, target.llvm)
+        return builder.fpext(lanes, wide.llvm)
+    if wide.is_float:
+        return (builder.sitofp if source.signed else builder.uitofp)(lanes, wide.llvm)
+    return (builder.sext if source.signed else builder.zext)(lanes, wide.llvm)
 
 
 @primitive(lambda lanes: Lanes(types.float32, lanes.length))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dumpwatch.stats.kernels.encodings import ENCODINGS
-from dumpwatch.stats.kernels.lanes import absolute, at_least, at_most, count, load, register, total, widen
+from dumpwatch.stats.kernels.lanes import absolute, at_least, at_most, count, load, running_sum, total, widen
 from dumpwatch.stats.kernels.machine import inner, kernel
 from dumpwatch.stats.records import HUGE, LANES, Question
 
@@ -35,7 +35,7 @@ def compare(dtype: str, previous_dtype: str) -> Any:
     @inner
     def sweep(question: Any, scale: float) -> tuple[int, float, float]:
         data, previous, rtol, atol = question.data, question.previous, question.rtol, question.atol
-        close, differences, magnitudes = 0, register(0, np.float64), register(0, np.float64)
+        close, differences, magnitudes = 0, running_sum(0, np.float64), running_sum(0, np.float64)
         for index in range(0, question.count, LANES):
             x = widen(values(load(data, index, kind)), np.float64) * scale
             p = widen(previous_values(load(previous, index, previous_kind)), np.float64) * scale

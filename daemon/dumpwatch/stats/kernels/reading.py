@@ -14,7 +14,6 @@ from dumpwatch.stats.records import (
     CUT,
     DONE,
     FAILED,
-    LANES,
     MAX_HEADER_BYTES,
     MAX_PROBES,
     PAGE,
@@ -22,6 +21,7 @@ from dumpwatch.stats.records import (
     READ_BYTES,
     SLOTS,
     UNKNOWN_HEADER,
+    WIDE_LANES,
     Batch,
     Known,
     Question,
@@ -52,8 +52,8 @@ _OPENING_COST = 1 << 15
 def _digest(scan: Any, data: int, previous: int, count: int) -> None:
     """Take in `count` elements that are in memory, block by block while each is in the processor's cache."""
     summary, block = record(scan.summary, _SUMMARY), record(scan.block, _SUMMARY)
-    _memset(data + count * scan.width, 0, -count % LANES * scan.width)
-    _memset(previous + count * scan.previous_width, 0, -count % LANES * scan.previous_width)
+    _memset(data + count * scan.width, 0, -count % WIDE_LANES * scan.width)
+    _memset(previous + count * scan.previous_width, 0, -count % WIDE_LANES * scan.previous_width)
     for start in range(0, count, BLOCK):
         block.data, block.count = data + start * scan.width, min(BLOCK, count - start)
         for number in range(scan.question_count):

@@ -20,9 +20,12 @@ from dumpwatch.stats.kernels.lanes import (
     greatest,
     least,
     load,
+    loader,
     maximum,
     minimum,
-    register,
+    running_extreme,
+    running_squares,
+    running_sum,
     store,
     total,
     view,
@@ -31,11 +34,11 @@ from dumpwatch.stats.kernels.lanes import (
 )
 from dumpwatch.stats.kernels.machine import array, disguise, inner, keep_apart, kernel
 from dumpwatch.stats.kernels.summaries import finite_count
-from dumpwatch.stats.records import BLOCK, LANES, Summary
+from dumpwatch.stats.records import BLOCK, LANES, WIDE_LANES, Summary
 
 _LARGEST_PLAIN, _RESCALE = 2.0**400, 2.0**600
 """Between this magnitude and its inverse, float64 squares and squared differences neither overflow nor vanish."""
-_STRETCH = 16 * LANES
+_STRETCH = 16 * WIDE_LANES
 """So many 16-bit floats are summed roughly, in float32. Each lane rounds 16 times, which loses less than 1e-6."""
 _FEW = 4096
 """Elements that are worth no shortcut, and worth a careful sum."""
@@ -107,7 +110,7 @@ def _fits_float32(block: Any) -> bool:
 def _sweep(encoding: Encoding, rough: bool = False) -> Callable[[Any], None]:
     """Fills in the signs, the extremes and the sums. NaN or infinity shows in the sum of magnitudes."""
     kind, unsigned, values, is_float = encoding.bits, encoding.unsigned, encoding.values, encoding.is_float
-    magnitude_bits = np.iinfo(kind).max
+    magnitude_bits, lanes, take = np.iinfo(kind).max, encoding.lanes, loader(encoding.lanes)
     is_short_float, may_scale = is_float and encoding.width <= 16, is_float and encoding.width == 64
     exact_squares = encoding.width <= (32 if is_float else 16)
     wide, stretch = (np.float32, _STRETCH) if rough else (encoding.sums, BLOCK)
@@ -116,27 +119,28 @@ def _sweep(encoding: Encoding, rough: bool = False) -> Callable[[Any], None]:
     def sweep(block: Any) -> None:
         keep_apart()
         # Floats of one sign order as their bits do, and negative ones are the greatest as unsigned integers.
-        low, high, unsigned_high = register(0, kind), register(0, kind), register(0, unsigned)
+        low, high, unsigned_high = running_extreme(0, kind), running_extreme(0, kind), running_extreme(0, unsigned)
         all_sums, all_magnitudes, all_squares = (
-            register(0, np.float64),
-            register(0, np.float64),
-            register(0, np.float64),
+            running_sum(0, np.float64),
+            running_sum(0, np.float64),
+            running_sum(0, np.float64),
         )
         negative = zeros = 0
-        data, length, scale = block.data, block.count + -block.count % LANES, block.scale
+        data, length, scale = block.data, block.count + -block.count % lanes, block.scale
         again = disguise(data)  # widening straight from memory is quicker than from the register just loaded
         start = 0
         while True:
-            sums, magnitudes, squares = register(0, wide), register(0, wide), full(0, wide)
-            for index in range(start, min(start + stretch, length), LANES):
-                bits = load(data, index, kind)
+            sums, magnitudes, squares = running_sum(0, wide), running_sum(0, wide), running_squares(0, wide)
+            for index in range(start, min(start + stretch, length), lanes):
+                bits = take(data, index, kind)
                 high, unsigned_high = maximum(high, bits), maximum(unsigned_high, view(bits, unsigned))
                 if not is_float:
                     low = minimum(low, bits)
                 zero = equal(bits & magnitude_bits, 0) if is_short_float else equal(values(bits), 0)
+                zero = disguise(zero)  # or LLVM would fetch it from the vector unit once for each use
                 zeros += count(zero)
                 negative += count(below(bits, 0) & ~zero)
-                x = widen(values(load(again, index, kind)), wide)
+                x = widen(values(take(again, index, kind)), wide)
                 if may_scale:
                     x = x * scale
                 sums += x
@@ -156,9 +160,9 @@ def _sweep(encoding: Encoding, rough: bool = False) -> Callable[[Any], None]:
         finite = finite_count(block)
         if finite > 0 and (block.negative == finite or block.positive == finite):
             # All have one sign, so the extreme on the side of zero is still to be found. Subtracting 1 skips zeros.
-            nearest = register(-1, unsigned)
-            for index in range(0, length, LANES):
-                nearest = minimum(nearest, view(load(data, index, kind), unsigned) - 1)
+            nearest = running_extreme(-1, unsigned)
+            for index in range(0, length, lanes):
+                nearest = minimum(nearest, view(take(data, index, kind), unsigned) - 1)
             if not negative:
                 smallest = kind(least(nearest) + unsigned(1))
             else:
@@ -171,14 +175,14 @@ def _sweep(encoding: Encoding, rough: bool = False) -> Callable[[Any], None]:
 def _scrub(encoding: Encoding) -> Callable[[Any], None]:
     """Counts NaN and infinities, and overwrites them with zeros."""
     kind, non_finite, has_infinity = encoding.bits, encoding.non_finite, encoding.has_infinity
-    magnitude_bits = np.iinfo(kind).max
+    magnitude_bits, lanes, take = np.iinfo(kind).max, encoding.lanes, loader(encoding.lanes)
 
     @inner
     def scrub(block: Any) -> None:
         data, others, infinities, neg_inf = block.data, 0, 0, 0
         again = disguise(data)  # or LLVM would store only the lanes that change, which is very slow on AMD
-        for index in range(0, block.count, LANES):
-            bits = load(data, index, kind)
+        for index in range(0, block.count, lanes):
+            bits = take(data, index, kind)
             magnitude = bits & magnitude_bits
             others += count(below(magnitude, non_finite))
             infinite = equal(magnitude, non_finite)
@@ -186,7 +190,7 @@ def _scrub(encoding: Encoding) -> Callable[[Any], None]:
                 infinities += count(infinite)
                 neg_inf += count(infinite & below(bits, 0))
             store(again, index, where(magnitude < non_finite, bits, 0))
-        block.nan = block.count + -block.count % LANES - others - infinities
+        block.nan = block.count + -block.count % lanes - others - infinities
         block.pos_inf, block.neg_inf = infinities - neg_inf, neg_inf
 
     return scrub
@@ -199,7 +203,7 @@ def _deviations(encoding: Encoding) -> Callable[[Any], tuple[float, float]]:
     @inner
     def deviations(block: Any) -> tuple[float, float]:
         keep_apart()
-        sums, squares = register(0, np.float64), register(0, np.float64)
+        sums, squares = running_sum(0, np.float64), running_sum(0, np.float64)
         data, scale, center = block.data, block.scale, block.center * block.scale
         for index in range(0, block.count, LANES):
             x = widen(values(load(data, index, kind)), np.float64)
