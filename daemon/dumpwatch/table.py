@@ -65,12 +65,18 @@ for _name in STATISTICS:
     _BLANK[_name] = np.nan
 _BLANK["task"] = _BLANK["stream"] = -1
 
+_BLANK_BYTES = bytearray(_BLANK.tobytes())
 _OPAQUE = np.dtype((np.void, ROW.itemsize))
+
+
+def some(mask: NDArray[Any]) -> bool:
+    """`mask.any()`, which takes four times as long on the short arrays of one step."""
+    return bool(np.count_nonzero(mask))
 
 
 def blank(length: int) -> Rows:
     """Rows in which every statistic is unknown."""
-    return _BLANK.view(_OPAQUE).repeat(length).view(ROW)
+    return np.frombuffer(_BLANK_BYTES * length, ROW)
 
 
 def of_numbers(values: NDArray[np.float64]) -> Rows:
@@ -103,7 +109,7 @@ def of_scalars(scalars: Scalars) -> Rows:
 
 def join(parts: Iterable[Rows]) -> Rows:
     """Concatenate. NumPy copies structured rows field by field, which is many times slower than as bytes."""
-    return np.concatenate([_BLANK[:0].view(_OPAQUE), *(part.view(_OPAQUE) for part in parts)]).view(ROW)
+    return np.frombuffer(bytearray().join(map(np.ascontiguousarray, parts)), ROW)  # type: ignore[arg-type]
 
 
 def pick(rows: Rows, which: NDArray[Any]) -> Rows:
@@ -119,7 +125,7 @@ def put(rows: Rows, which: NDArray[Any], values: Rows) -> None:
 
 def in_sequence(rows: Rows) -> Rows:
     sequence = rows["sequence"]
-    return pick(rows, sequence.argsort(kind="stable")) if (sequence[1:] < sequence[:-1]).any() else rows
+    return pick(rows, sequence.argsort(kind="stable")) if some(sequence[1:] < sequence[:-1]) else rows
 
 
 T = TypeVar("T", bound=Hashable)

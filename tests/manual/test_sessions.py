@@ -26,8 +26,8 @@ def commands_of(page):
 
 
 def is_like(shown, printed):
-    """The last digit of a decimal may differ between processors."""
-    ours, theirs = DECIMAL.split(shown), DECIMAL.split(printed)
+    """The last digit of a decimal may differ between processors, and a brief fault may close before it is printed."""
+    ours, theirs = (DECIMAL.split(line.removesuffix(", since closed")) for line in (shown, printed))
     numbers = [float(each) for each in ours[1::2]]
     return ours[::2] == theirs[::2] and [float(each) for each in theirs[1::2]] == pytest.approx(numbers, abs=0.015)
 

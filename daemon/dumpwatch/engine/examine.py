@@ -90,7 +90,7 @@ class Examiner(Struct):
             graph = self.graphs.of(rank.number)
             graph.learn(segment.rows, folder.path, head.stint)
             rows = segment.rows
-            if offset := position(segment.place, 0):
+            if self.checker.reads_elements and (offset := position(segment.place, 0)):
                 rows = table.join([rows])
                 rows["sequence"] += offset
             asks = self.checker.asks(rank.number, head.iteration, rows, segment.files, graph, rank.previous)
@@ -114,7 +114,7 @@ class Examiner(Struct):
         for place, answer in answers.items():
             owner = bisect.bisect_right(starts, place) - 1
             pieces[owner].answers[place - starts[owner]] = answer
-        return [table.join([rows[start:end]]) for start, end in zip(starts, ends, strict=True)]
+        return [table.join([rows[start:end]]) for start, end in zip(starts, ends.tolist(), strict=True)]
 
     def _is_finished(self, piece: _Piece) -> bool:
         """Whether the writer is done with the piece's last file."""
@@ -129,7 +129,7 @@ class Examiner(Struct):
             good = np.delete(np.arange(len(rows)), list(piece.problems))
             rows = table.pick(rows, good)
             answers = {new: answers[old] for new, old in enumerate(good.tolist()) if old in answers} if answers else {}
-        size = int(rows["size"].sum())
+        size = int(np.add.reduce(rows["size"]))
         folder.finish(segment, head.execution, size, list(piece.problems), self.clock)
         for index, problem in piece.problems.items():
             asks = {0: piece.asks[index]} if index in piece.asks else {}

@@ -1,7 +1,7 @@
 """One rank's graph across all its sources. Each question about a tensor goes to that tensor's own source."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -96,15 +96,13 @@ class Graph:
     def _of(self, tensor: int) -> ModelGraph:
         return self._leading if len(self._models) < 2 else self._models[self._catalog.source_of(tensor)]
 
-    def _shares(self, rows: Rows) -> Iterator[tuple[ModelGraph, NDArray[np.bool_] | slice, Rows]]:
+    def _shares(self, rows: Rows) -> list[tuple[ModelGraph, NDArray[np.bool_] | slice, Rows]]:
         """Each source that has some of the rows, with where they stand and what they are."""
         if len(self._models) < 2:
-            yield from [(self._leading, slice(None), rows)] if len(rows) else ()
-            return
+            return [(self._leading, slice(None), rows)] if len(rows) else []
         owners = self._owners[rows["tensor"]]
-        for number, model in enumerate(self._models.values()):
-            if (own := owners == number).any():
-                yield model, own, pick(rows, own)
+        masks = ((model, owners == number) for number, model in enumerate(self._models.values()))
+        return [(model, own, pick(rows, own)) for model, own in masks if own.any()]
 
     def _meanings(self) -> Meanings:
         if len(self._models) < 2:

@@ -80,7 +80,7 @@ class RankState:
         memory.steps += 1
         flags = int(np.bitwise_or.reduce(rows["flags"]))
         look = Look(memory, step, graph, rules.ignores, whole)
-        is_logged = graph.marks(rows[:1])[0] & IS_LOGGED
+        is_logged = graph.marks(rows[:1]).item() & IS_LOGGED
         if is_logged:
             logged.examine(look)
         elif flags & NON_FINITE:

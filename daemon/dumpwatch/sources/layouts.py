@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 from dumpwatch import files
 from dumpwatch.sources import known
@@ -13,43 +14,61 @@ from dumpwatch.tensorfiles.tensors import SUFFIXES
 GLANCED_FOLDERS, GLANCED_FILES = 2, 16
 """At each level, to tell when a run was last written."""
 
-_Match = tuple[Layout, tuple[Source, ...], dict[str, str]]
+
+class _Match(NamedTuple):
+    layout: Layout
+    owners: tuple[Source, ...]
+    fields: dict[str, str]
+    """What the path says in it."""
+
+
+class _Path:
+    """All that the layouts say of one path. It is worked out from what they say of its parent."""
+
+    __slots__ = ("ending", "onward", "place", "rank")
+
+    def __init__(self, matches: list[_Match], depth: int) -> None:
+        self.ending = [each for each in matches if len(each.layout.levels) == depth]
+        self.onward = [each for each in matches if len(each.layout.levels) > depth]
+        self.place = _place(self.ending) if self.ending else None
+        ranks = [each.fields["rank"] for each in matches if "rank" in each.fields]
+        self.rank = int(ranks[0]) if ranks else None
+
+    def below(self, name: str, depth: int) -> list[_Match]:
+        """The layouts in which this path may go on with the name."""
+        return [
+            _Match(layout, owners, fields | {found.lastgroup: found[found.lastgroup]} if found.lastgroup else fields)
+            for layout, owners, fields in self.onward
+            if (found := layout.levels[depth].fullmatch(name))
+        ]
 
 
 @lru_cache(maxsize=4096)
-def _match(parts: Parts, sources: tuple[Source, ...]) -> list[_Match]:
-    """The layouts that begin with this path, each with its sources and what the path says in it."""
+def _path(parts: Parts, sources: tuple[Source, ...]) -> _Path:
     if parts:
-        candidates = [(layout, owners) for layout, owners, _ in _match(parts[:-1], sources)]
-    else:
-        layouts = dict.fromkeys(layout for source in sources for layout in source.layouts)
-        candidates = [(layout, tuple(each for each in sources if layout in each.layouts)) for layout in layouts]
-    return [
-        (layout, owners, fields)
-        for layout, owners in candidates
-        if len(layout.levels) >= len(parts) and (fields := layout.fields(parts)) is not None
-    ]
+        return _Path(_path(parts[:-1], sources).below(parts[-1], len(parts) - 1), len(parts))
+    layouts = dict.fromkeys(layout for source in sources for layout in source.layouts)
+    matches = [_Match(layout, tuple(each for each in sources if layout in each.layouts), {}) for layout in layouts]
+    return _Path(matches, 0)
 
 
-def _ending_at(parts: Parts) -> list[_Match]:
-    return [match for match in _match(parts, known.SOURCES) if len(match[0].levels) == len(parts)]
-
-
-def locate(parts: Parts) -> Place | None:
-    """The place of the folder at this path below the root, if such a folder holds records."""
-    if not (matches := _ending_at(parts)):
-        return None
+def _place(matches: list[_Match]) -> Place:
     layout, owners, fields = matches[0]
     # A path may count both the script's steps and the device's iterations, and either may stand still.
     counts = [int(fields[name]) for name in ("step", "iteration") if name in fields]
     return Place(
         rank=int(fields.get("rank", 0)),
         graph=int(fields.get("graph", 0)),
-        iteration=max(counts, default=None),
+        iteration=max(counts) if counts else None,
         timed=layout.timed,
         worker=fields.get("worker", ""),
         sources=owners if len(matches) == 1 else tuple(dict.fromkeys(each for match in matches for each in match[1])),
     )
+
+
+def locate(parts: Parts) -> Place | None:
+    """The place of the folder at this path below the root, if such a folder holds records."""
+    return _path(parts, known.SOURCES).place
 
 
 def is_iteration(parts: Parts) -> bool:
@@ -60,12 +79,12 @@ def is_iteration(parts: Parts) -> bool:
 
 def leads_on(parts: Parts) -> bool:
     """Whether folders below this path may hold records."""
-    return any(len(layout.levels) > len(parts) for layout, _, _ in _match(parts, known.SOURCES))
+    return bool(_path(parts, known.SOURCES).onward)
 
 
 def rank_of(parts: Parts) -> int | None:
     """The rank to which everything at and below this path belongs, if the path shows it."""
-    return next((int(fields["rank"]) for _, _, fields in _match(parts, known.SOURCES) if "rank" in fields), None)
+    return _path(parts, known.SOURCES).rank
 
 
 def some_ranks(root: str, parts: Parts = ()) -> set[int]:
@@ -79,18 +98,19 @@ def some_ranks(root: str, parts: Parts = ()) -> set[int]:
 
 def successor(parts: Parts, iteration: int) -> Parts:
     """Given the folder of an iteration, where the next one will be written."""
-    return next((layout.successor(parts, iteration) for layout, _, _ in _ending_at(parts)), parts)
+    return next((layout.successor(parts, iteration) for layout, _, _ in _path(parts, known.SOURCES).ending), parts)
 
 
 def branches(parts: Parts, names: set[str]) -> list[Parts]:
     """Those of a folder's entries that hold records or lead to some, going by their names."""
-    below = [(*parts, name) for name in names if not name.endswith(SUFFIXES)]
-    return [each for each in below if _match(each, known.SOURCES)]
+    names = {name for name in names if not name.endswith(SUFFIXES)}
+    levels = {each.layout.levels[len(parts)] for each in _path(parts, known.SOURCES).onward}
+    return [(*parts, name) for name in {name for level in levels for name in filter(level.fullmatch, names)}]
 
 
 def is_passed_over(parts: Parts) -> bool:
     candidates = (layout for source in known.SOURCES for layout in source.passed_over)
-    return any(len(layout.levels) == len(parts) and layout.fields(parts) is not None for layout in candidates)
+    return any(layout.fits(parts) for layout in candidates)
 
 
 def announced(root: str, rank: int) -> list[Parts]:

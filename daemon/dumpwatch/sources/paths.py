@@ -16,6 +16,8 @@ _LEVELS = {
     "stepN": f"step_?(?P<iteration>{NUMBER})",
 }
 _STEP = re.compile(_LEVELS["stepN"])
+COUNTED = re.compile(f"(?:step_?)?{NUMBER}")
+"""The names of the folders that a long run piles up."""
 
 
 class Layout:
@@ -29,16 +31,8 @@ class Layout:
         self.levels = tuple(re.compile((_LEVELS | levels).get(level, level)) for level in path.split("/") if level)
         self.timed = timed
 
-    def fields(self, parts: Parts) -> dict[str, str] | None:
-        """What the parts say, if they are the layout's first levels."""
-        fields = {}
-        for level, part in zip(self.levels, parts, strict=False):
-            match = level.fullmatch(part)
-            if not match:
-                return None
-            if match.lastgroup:
-                fields[match.lastgroup] = match[match.lastgroup]
-        return fields
+    def fits(self, parts: Parts) -> bool:
+        return len(parts) == len(self.levels) and all(map(re.Pattern.fullmatch, self.levels, parts))
 
     def successor(self, parts: Parts, iteration: int) -> Parts:
         """Given the folder of an iteration in this layout, that of the next one."""
@@ -87,3 +81,7 @@ def parts_of(key: bytes) -> Parts:
 
 def key_of(parts: Parts) -> bytes:
     return os.fsencode("/".join(parts))
+
+
+def path_of(root: str, key: bytes) -> str:
+    return f"{root.rstrip('/')}/{os.fsdecode(key)}" if key else root

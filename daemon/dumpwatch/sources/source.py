@@ -1,7 +1,7 @@
 """The protocol that a source implements. It needs a name, its layouts, and a `reader` or a `stream`."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -104,8 +104,10 @@ class Source(Protocol):
     skimmable: bool = False
     """Whether every row of its streams is a single number, made by `table.of_numbers`."""
 
-    def __hash__(self) -> int:
-        return id(self)
+    if TYPE_CHECKING:  # a source is hashed as any object is, which a protocol does not say
+
+        def __hash__(self) -> int:
+            return id(self)
 
     def reader(self, folder: str, place: Place, catalog: Catalog) -> Reader | None:
         """For files that each belong to one step. `folder` is an absolute path."""

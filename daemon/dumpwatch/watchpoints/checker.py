@@ -87,6 +87,10 @@ class Checker:
         self._ranks_seen: set[int] = set()
         self._explanations: dict[str, tuple[object, str]] = {}
 
+    @property
+    def reads_elements(self) -> bool:
+        return bool(self._reading_elements)
+
     def asks(
         self, rank: int, iteration: int, rows: Rows, files: Sequence[str], graph: Graph, previous: Previous
     ) -> dict[int, Ask]:

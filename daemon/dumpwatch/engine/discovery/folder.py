@@ -18,7 +18,7 @@ from dumpwatch.errors import printable
 from dumpwatch.files import Problem, folder_stamp, stamp_if_there
 from dumpwatch.sources import layouts
 from dumpwatch.sources.folder import FolderReader
-from dumpwatch.sources.paths import Parts, key_of
+from dumpwatch.sources.paths import COUNTED, Parts, key_of, path_of
 from dumpwatch.sources.records import Records
 from dumpwatch.sources.source import Place
 from dumpwatch.sources.strays import Strays
@@ -52,13 +52,14 @@ class Folder:
 
     def __init__(self, root: str, parts: Parts, cursor: Cursor, catalog: Catalog, progress: Progress) -> None:
         self.parts = parts
-        self.path = os.path.join(root, *parts)
         self.key = key_of(parts)
+        self.path = path_of(root, self.key)
         self.place = layouts.locate(parts)
         self.cursor = cursor
         self.known = False
         """Whether it has ever been listed."""
         self.children: set[str] = set()
+        """The entries that were last seen, but for those that the listing leaves out."""
         self.unlisted = False
         """Whether `children` has yet to be filled."""
         self.queued = 0
@@ -150,7 +151,13 @@ class Folder:
     def start_over(self) -> None:
         """Make the next `read` return all that is not done. The caller discards what is queued."""
         self._reader, self._names, self.queued, self.waiting, self.stale = None, set(), 0, [], False
-        self.streams, self._listing = {}, Listing(self.path)
+        self.streams = {}
+        self._listing.start_over()
+
+    def drop_reader(self) -> None:
+        """For a folder that will not be listed again. Thousands may be waiting for their turn."""
+        if not self.streams:
+            self._reader, self._names = None, set()
 
     def list_names(self, now: float, final: bool) -> list[str]:
         """What to give to `read`. It may leave out files whose records that has returned. Raises OSError."""
@@ -161,6 +168,28 @@ class Folder:
             self.start_over()
             return self._listing.names(now, surely=True)
         return names
+
+    def find_branches(self, names: list[str]) -> tuple[list[Parts], list[str]]:
+        """The folders that have come or gone below it, and the names that are left to read."""
+        before, self.children = self.children, set(names)
+        below = layouts.branches(self.parts, (before ^ self.children) | self._listing.take_vanished_folders())
+        if self._listing.is_worth_omitting(len(names)):
+            branches = layouts.branches(self.parts, set(filter(COUNTED.fullmatch, names)))
+            counted = {name for *_, name in branches if not self.place or os.path.isdir(f"{self.path}/{name}")}
+            self._listing.omit_folders(counted)
+            self.children -= counted
+            self._names -= counted
+            names = [name for name in names if name not in counted]
+        return below, names
+
+    def forget_branch(self, name: str) -> None:
+        """It counts as new if it comes back."""
+        self.children.discard(name)
+        self._listing.forget_folder(name)
+
+    @property
+    def has_entries(self) -> bool:
+        return bool(self.children) or self._listing.omits
 
     def name_of(self, file: str) -> bytes:
         return os.fsencode(file.removeprefix(self.path).lstrip("/"))
@@ -201,9 +230,8 @@ class Folder:
         rewritten = self._catch_up(place, records, anew)
         if not place.timed and (records.files or rewritten):
             self._note_birth(records, rewritten)
-        wanted = np.ones(len(records.files), bool)
-        if self._resumed:
-            wanted = ~np.isin(records.identities, cursors.listed(cursor))
+        wanted = np.empty(len(records.files), bool)
+        wanted[:] = ~np.isin(records.identities, cursors.listed(cursor)) if self._resumed else True
         segments = []
         troubled = anew and not self.streams and (self.troubles or cursor.flaws)
         if troubled and (again := self._second_tries(place, records, wanted)).any():
@@ -299,6 +327,8 @@ class Folder:
         self._problems[stream] = problems
         if any(source not in self._problems for source in self.streams):
             return  # a flaw that only a stream knows of must not be taken for mended
+        if not (self.reported or self._strays.found or any(self._problems.values())):
+            return
         self.strays = set(map(os.fsencode, self._strays.found))
         every = (each for own in (self._strays.found, *self._problems.values()) for each in own.items())
         current = {os.fsencode(name): problem for name, problem in every if problem.kind != "gone"}

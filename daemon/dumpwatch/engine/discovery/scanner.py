@@ -309,7 +309,8 @@ class Scanner:
         if not folder.parts:
             self.problem, self.blocked = None, False
         if layouts.leads_on(folder.parts):
-            self._branch(folder, names)
+            below, names = folder.find_branches(names)
+            self._branch(folder, below)
         segments = []
         is_inside = len(folder.parts) >= len(self._within)
         if is_inside and not folder.place:
@@ -326,6 +327,8 @@ class Scanner:
             self._keep_hot(folder)
         if folder.streams:
             self._streaming.add(folder)
+        if self._finished:
+            folder.drop_reader()
         return segments
 
     def _note_find(self, folder: Folder, last: Segment) -> None:
@@ -343,9 +346,7 @@ class Scanner:
             if len(recent) > RECENT:
                 recent.popitem(last=False)
 
-    def _branch(self, folder: Folder, names: list[str]) -> None:
-        before, folder.children = folder.children, set(names)
-        below = layouts.branches(folder.parts, before ^ folder.children)
+    def _branch(self, folder: Folder, below: list[Parts]) -> None:
         below.sort(key=_by_number, reverse=True)
         if 1 < len(below) < 1000 and any((place := layouts.locate(parts)) and place.worker for parts in below):
             # Process ids wrap round, so only the time tells which start of the job came first.
@@ -384,7 +385,7 @@ class Scanner:
         self.backlog.discard(folder)
         was_hot = self.hot.pop(folder.parts, None) is not None
         if parent := self.hot.get(folder.parts[:-1]):
-            parent.children.discard(folder.parts[-1])
+            parent.forget_branch(folder.parts[-1])
         # A run or rank that was moved away or unmounted may come back, and must not be counted twice.
         anchor = folder.parts[:1] if self._is_trunk(folder.parts[:1]) else ()
         if folder.known and _holds_something(os.path.join(self.root, *anchor)):

@@ -13,7 +13,7 @@ from dumpwatch.engine.launches.stint import PAUSE
 from dumpwatch.sources.records import NO_ITERATION, Records, Stretch
 from dumpwatch.sources.source import Place
 from dumpwatch.store.schema import Order
-from dumpwatch.table import Rows
+from dumpwatch.table import Rows, some
 from dumpwatch.tensorfiles.jobs import Ask
 
 POSITION_BITS = 28
@@ -128,23 +128,23 @@ def _slices(stretch: Stretch, place: Place) -> list[Segment]:
 def _cut(records: Records, chosen: NDArray[np.intp], place: Place) -> list[Segment]:
     if not len(chosen):
         return []
-    order = chosen[records.rows["sequence"][chosen].argsort(kind="stable")]
-    sequences = records.rows["sequence"][order]
-    if (sequences[1:] == sequences[:-1]).any() and all(records.files):
+    rows, files = records.rows, records.files
+    order = chosen[rows["sequence"][chosen].argsort(kind="stable")]
+    sequences = rows["sequence"][order]
+    gaps = sequences[1:] - sequences[:-1]
+    if np.count_nonzero(gaps) < len(gaps) and all(files):
         created = [place.sources[0].creation_order(records.files[index]) for index in order.tolist()]
         order = order[np.lexsort((np.array(created), sequences))]
-    rows, files = records.rows, records.files
-    if len(order) < len(rows) or (order[1:] < order[:-1]).any():
+    if len(order) < len(rows) or some(order[1:] < order[:-1]):
         rows, files = table.pick(rows, order), [files[index] for index in order.tolist()]
-    start, end = position(place, int(sequences[0])), position(place, int(sequences[-1]))
+    start, end = position(place, sequences.item(0)), position(place, sequences.item(-1))
     whole = Segment(rows=rows, files=files, identities=records.identities[order], place=place, start=start, end=end)
-    edges = _edges(rows["tensor"], rows["sequence"])
+    edges = _edges(rows["tensor"], gaps)
     return [whole.part(*span) for span in pairwise([0, *edges, len(rows)])] if edges else [whole]
 
 
-def _edges(tensors: NDArray[Any], sequences: NDArray[Any]) -> list[int]:
-    gaps = sequences[1:] - sequences[:-1]
-    pauses = set(((gaps >= PAUSE).nonzero()[0] + 1).tolist())
+def _edges(tensors: NDArray[Any], gaps: NDArray[Any]) -> list[int]:
+    pauses = {index + 1 for index in (gaps >= PAUSE).nonzero()[0].tolist()}
     numbers = tensors.tolist()
     if len(set(numbers)) == len(numbers):
         return sorted(pauses)

@@ -12,6 +12,7 @@ from dumpwatch.engine.steps.review import Review
 from dumpwatch.engine.steps.timeline import Arrival, Timeline
 from dumpwatch.graph import Graph
 from dumpwatch.incidents import Judge
+from dumpwatch.sources.paths import path_of
 from dumpwatch.store import RunStore
 from dumpwatch.store.schema import RankTotals, StepHeader
 from dumpwatch.table import Rows, Step
@@ -46,7 +47,7 @@ class Rank:
         """In the order they began."""
         self.due = bool(heads)
         """Whether the judge has something to see."""
-        self._root = root
+        self._root = os.path.normpath(root)
         self._store = store
         self._lanes: dict[str, Timeline] = {}
         self._reviews: dict[int, Review] = {}
@@ -310,7 +311,7 @@ class Rank:
         if whole:
             self._found_in.pop(head.id, None)
         rows = self.contents.file(head) if whole else self.contents.rows(head)
-        folders = tuple(os.path.normpath(os.path.join(self._root, os.fsdecode(key))) for key in head.folders)
+        folders = tuple([path_of(self._root, key) for key in head.folders])
         if not is_new:  # the graph was shown a new step's rows when they were found
             round_.graph.learn(rows, folders[0], head.stint)
         return Step(

@@ -120,7 +120,8 @@ class Timeline:
 
     def _place_timed(self, segment: Segment, start: int, arrival: Arrival) -> tuple[StepHeader, bool]:
         heads, iteration = self.heads, segment.place.iteration
-        index = bisect.bisect_right(heads, (start, iteration or 0, 1 << 62), key=_time_of)
+        is_latest = bool(heads) and start > heads[-1].start
+        index = len(heads) if is_latest else bisect.bisect_right(heads, (start, iteration or 0, 1 << 62), key=_time_of)
         numbered = passes.Numbered(iteration or 0)
         if arrival.part and iteration is not None:
             before = heads[max(index - LOOK_BACK, 0) : index]

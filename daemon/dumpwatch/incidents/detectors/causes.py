@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dumpwatch.findings import Finding
 from dumpwatch.incidents.detectors.frame import Floats, Frame
 from dumpwatch.incidents.detectors.memory import Ledger
+from dumpwatch.table import some
 
 LEAP, BATCH_LEAP, WEIGHT_LEAP = 8, 4, 3
 """An operator's result, a batch or a weight that is so many times its usual size may be where a spike began."""
@@ -30,7 +31,7 @@ class Causes(Struct):
 
     def growth(self, frame: Frame) -> Floats:
         """Per flowing tensor: its magnitude over its usual one, which then takes a bounded step towards it."""
-        (usual,) = self.sizes.lines(frame.parts.flowing, 1, np.float32)
+        usual = self.sizes.lines(frame.parts.flowing, 1, np.float32)[0]
         now = frame.magnitudes[frame.flowing]
         known = usual > 0
         growth = np.where(known, now / usual, 0.0)
@@ -39,7 +40,7 @@ class Causes(Struct):
 
     def note(self, frame: Frame, growth: Floats, is_raised: bool) -> None:
         """Remember what leapt in this step. `is_raised` says that the loss or the gradients are."""
-        if not len(growth) or growth.max() < WEIGHT_LEAP:
+        if not some(~(growth < WEIGHT_LEAP)):
             return
         leapt = np.zeros(len(frame.rows) + 1)
         leapt[frame.flowing] = growth
@@ -69,6 +70,8 @@ def _odd_batch(frame: Frame, leapt: Floats) -> Finding | None:
 def _first_to_leap(frame: Frame, leapt: Floats, is_raised: bool) -> Finding | None:
     """The weights were there before any operator ran, wherever the dump puts their rows."""
     leapt[-1] = 0
+    if not is_raised and not some(leapt[frame.values] >= WEIGHT_LEAP):
+        return None
     # A weight that starts at zero grows many times over in healthy training, until it is as large as the others.
     sizes = frame.magnitudes[frame.values]
     if (sizes > 0).any():

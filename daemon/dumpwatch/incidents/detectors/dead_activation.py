@@ -9,7 +9,7 @@ from dumpwatch.findings import Finding
 from dumpwatch.graph import operators
 from dumpwatch.graph.operators import plain
 from dumpwatch.incidents.detectors.detector import Detector, PatientLimits, State, Steps
-from dumpwatch.incidents.detectors.frame import RECTIFIERS, Frame, Ids, Mask
+from dumpwatch.incidents.detectors.frame import RECTIFIERS, Frame, Ids, Mask, shows_any
 from dumpwatch.incidents.detectors.memory import Streaks
 from dumpwatch.incidents.detectors.wiring import LAYERS, Wiring
 
@@ -39,7 +39,7 @@ class DeadActivation(Detector[DeadActivationLimits, DeadActivationState]):
 
     def look(self, frame: Frame, state: DeadActivationState) -> None:
         # ReLU turns NaN into 0, and a loss of 0 is a margin that has been met.
-        if frame.rectifiers.max(initial=-1) < 0 or frame.ruined or frame.loss == 0:
+        if not shows_any(frame.rectifiers) or frame.ruined or frame.loss == 0:
             return
         ids, places, rows = frame.index.rectifiers, frame.rectifiers, frame.rows
         sizes = frame.magnitudes[places]

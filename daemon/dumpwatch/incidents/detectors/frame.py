@@ -3,8 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +17,7 @@ from dumpwatch.incidents.detectors import points
 from dumpwatch.model import Incident, Observation, Tensor
 from dumpwatch.roles import Fact
 from dumpwatch.stats.dtypes import LARGEST
-from dumpwatch.table import Catalog, Points, Step
+from dumpwatch.table import Catalog, Points, Step, some
 
 Ids = NDArray[np.intp]
 """Tensors by their numbers in the catalog, or rows by their places in a step; -1 for none."""
@@ -46,6 +45,10 @@ def is_result(graph: Graph, number: int) -> bool:
     return tensor.io == "output" and tensor.slot == 0 and graph.forward_of(number) is None
 
 
+def shows_any(places: Ids) -> bool:
+    return len(places) > 0 and places.item(places.argmax()) >= 0
+
+
 class Index:
     """What the detectors look up by tensor or layout, kept as long as the run's catalog."""
 
@@ -61,6 +64,8 @@ class Index:
     def refresh(self, graph: Graph) -> None:
         tensors, layouts = self.catalog.tensors.values, self.catalog.layouts.values
         known = len(self.places) - 1
+        if known == len(tensors) and len(self.half) == len(layouts):
+            return
         if known < len(tensors):
             new = [
                 number
@@ -114,6 +119,17 @@ class WeightPrint(NamedTuple):
     values: int
 
 
+class _lazy(Generic[T]):
+    """`functools.cached_property` without the lock that it takes in Python 3.11, a dozen times for every step."""
+
+    def __init__(self, compute: Callable[["Frame"], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, frame: "Frame", _: type) -> T:
+        value = frame.__dict__[self._compute.__name__] = self._compute(frame)
+        return value
+
+
 class Frame:
     """Arrays named for a part of a weight have one element per `parts.weights`. NaN is absent or not finite."""
 
@@ -127,8 +143,11 @@ class Frame:
         own = np.fmax(-rows["min"], rows["max"], out=self.magnitudes[:-1])
         np.copyto(own, rows["l2"], where=own != own)
         self.non_finite: Mask = np.zeros(len(rows) + 1, np.bool_)
-        self.non_finite[:-1] = rows["flags"] & table.NON_FINITE
-        self.magnitudes[self.non_finite] = self.magnitudes[-1] = math.nan
+        self.is_finite = not some(signs := rows["flags"] & table.NON_FINITE)
+        self.magnitudes[-1] = math.nan
+        if not self.is_finite:
+            self.non_finite[:-1] = signs
+            self.magnitudes[self.non_finite] = math.nan
 
         self.flowing = self.rectifiers = self.values = self.befores = NO_IDS
         self.gradients = self.rates = self.updates = NO_IDS
@@ -138,6 +157,8 @@ class Frame:
         """False for evaluation, which has no backward pass where other steps have one."""
         self.ruined = self.overflowed = False
         """Whether the loss or a weight is not finite, and whether a gradient is not."""
+        self.has_values = self.has_gradients = False
+        """Whether the step shows any weight, and any gradient of one."""
         if len(parts.flowing) or max(parts.singles) >= 0 or len(parts.weights) or len(index.rectifiers):
             self._locate()
 
@@ -146,18 +167,19 @@ class Frame:
         tensors = self.rows["tensor"].astype(np.intp)
         places[tensors] = np.arange(len(tensors))  # of several copies that a loop wrote, the last stays
         self.flowing, self.rectifiers = places[parts.flowing], places[self.index.rectifiers]
-        self.values, self.befores, self.gradients, self.rates, self.updates = places[parts.table]
-        self.loss_row, self.scale_row, self.norm_row, self.rate_row, *self.more_loss_rows = places[
-            parts.singles
-        ].tolist()
+        if len(parts.weights):
+            self.values, self.befores, self.gradients, self.rates, self.updates = places[parts.table]
+        singles = map(places.item, parts.singles)
+        self.loss_row, self.scale_row, self.norm_row, self.rate_row, *self.more_loss_rows = singles
         places[tensors] = -1
-        self.training = not parts.has_backward or self.flowing[parts.backward].max() >= 0
-        if self.non_finite.any():
+        self.training = not parts.has_backward or shows_any(self.flowing[parts.backward])
+        if not self.is_finite:
             # A stored mask passes for a frozen weight, and its minus infinity is no ruin.
             masks = self.rows["flags"][self.values] & table.NON_FINITE == table.NEG_INF
             self.values[masks & ~parts.trained] = -1
             self.ruined = bool(self.non_finite[self.loss_row] or self.non_finite[self.values].any())
             self.overflowed = bool(self.non_finite[self.gradients].any())
+        self.has_values, self.has_gradients = shows_any(self.values), shows_any(self.gradients)
 
     def once(self, derive: Callable[["Frame"], T]) -> T:
         """What a detector works out from the graph, kept until that changes."""
@@ -173,7 +195,7 @@ class Frame:
         scratch[tensors] = -1
         return found
 
-    @cached_property
+    @_lazy
     def facts(self) -> dict[Fact, dict[int, float]]:
         """What the step states of itself: for each of `STEP_FACTS` that it has, the values by their rows, in order."""
         found: dict[Fact, dict[int, float]] = {}
@@ -189,7 +211,7 @@ class Frame:
         """The sum of a fact's values, which is 0 if the step has none."""
         return sum(self.facts[fact].values()) if fact in self.facts else 0
 
-    @cached_property
+    @_lazy
     def weight_print(self) -> WeightPrint | None:
         shown = self.parts.trained & (self.values >= 0)
         if not shown.any():
@@ -198,47 +220,47 @@ class Frame:
         values = self.weight_statistics[:, shown].astype(np.float32)
         return WeightPrint(zlib.crc32(self.parts.weights[shown].tobytes()), zlib.crc32(values.tobytes()))
 
-    @cached_property
+    @_lazy
     def loss(self) -> float:
         """The job's own: that of the whole batch, where it is split into micro-batches."""
-        shown = [row for row in (self.loss_row, *self.more_loss_rows) if row >= 0]
         if self.loss_row < 0:
             return math.nan
+        shown = [row for row in (self.loss_row, *self.more_loss_rows) if row >= 0]
         whole = (1 + len(self.more_loss_rows)) / len(shown) * self.parts.landmarks.loss_factor if self.training else 1
         return sum(map(self._value, shown)) * whole
 
-    @cached_property
+    @_lazy
     def is_contested(self) -> bool:
         """Whether the loss is not meant to fall, as where two optimizers each have their own, in a GAN."""
         if len(self.facts.get(Fact.APPLIED, ())) < 2:
             return self.parts.landmarks.contested
         return bool(np.count_nonzero(self.graph.roles()[self.rows["tensor"]] == Role.LOSS) > 1)
 
-    @cached_property
+    @_lazy
     def gradient_norm(self) -> float:
         """The job's own: without the loss scale, and before clipping where the dump shows that."""
         if self.norm_row >= 0:
             return self._value(self.norm_row)
         scale = self._value(self.scale_row) if self.parts.landmarks.scaled_gradients else 1
-        return self._norm(self.gradients) / scale if scale else math.nan
+        return self._norm(self.gradients) / scale if scale and self.has_gradients else math.nan
 
-    @cached_property
+    @_lazy
     def rate(self) -> float:
         """The job's learning rate, or the highest of the weights' own."""
         if self.rate_row >= 0 or not len(self.rates):
             return self._value(self.rate_row)
         return float(np.fmax.reduce(self.magnitudes[self.rates]))
 
-    @cached_property
+    @_lazy
     def curve(self) -> Points:
         """The points of the steps that were skimmed before this one, and then its own if it shows any curve."""
         values = (self.loss, self.gradient_norm, self.rate, self._value(self.scale_row))
-        signs = self._signs() if self.non_finite.any() else ()
+        signs = () if self.is_finite else self._signs()
         own = points.of_step(self.step.iteration, values, signs)
         passed = self.step.passed
         return np.concatenate([points.of_skimmed(passed, self.parts.landmarks), own]) if len(passed) else own
 
-    @cached_property
+    @_lazy
     def lines(self) -> points.Lines:
         return points.lines(self.curve)
 
@@ -252,20 +274,20 @@ class Frame:
     def _value(self, place: int) -> float:
         if place < 0 or self.non_finite[place]:
             return math.nan
-        row = self.rows[place]
-        return float(row["max"] if math.isnan(row["mean"]) else row["mean"])
+        mean: float = self.rows["mean"].item(place)
+        return self.rows["max"].item(place) if math.isnan(mean) else mean
 
-    @cached_property
+    @_lazy
     def weight_norm(self) -> float:
-        return self._norm(self.values)
+        return self._norm(self.values) if self.has_values else math.nan
 
     def _norm(self, places: Ids) -> float:
         shown = places[places >= 0]
-        if not len(shown) or self.non_finite[shown].any():
+        if not self.is_finite and some(self.non_finite[shown]):
             return math.nan
-        return float(np.hypot.reduce(np.abs(self.rows["l2"][shown])))
+        return math.hypot(*self.rows["l2"][shown].tolist())
 
-    @cached_property
+    @_lazy
     def weight_statistics(self) -> Floats:
         return self.statistics(self.values)
 

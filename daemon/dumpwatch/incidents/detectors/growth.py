@@ -9,10 +9,11 @@ from msgspec import field
 from dumpwatch.findings import Finding
 from dumpwatch.graph import Role, operators
 from dumpwatch.incidents.detectors.detector import Detector, Factor, Limits, State
-from dumpwatch.incidents.detectors.frame import NO_IDS, Floats, Frame, Ids, Mask
+from dumpwatch.incidents.detectors.frame import NO_IDS, Floats, Frame, Ids, Mask, shows_any
 from dumpwatch.incidents.detectors.memory import Ledger
 from dumpwatch.incidents.detectors.wiring import LAYERS
 from dumpwatch.roles import Fact
+from dumpwatch.table import some
 
 POWER = 3
 """Growth is unabated if its last two or three doublings came faster than this power of time would bring them."""
@@ -46,14 +47,14 @@ class Doublings:
 
     def __init__(self, ledger: Ledger, ids: Ids) -> None:
         lines = ledger.lines(ids, 8)
-        self.size, self.count, self.onset, self.onset_size = lines[:4]
+        self.size, self.count, self.onset, self.onset_size = lines[0], lines[1], lines[2], lines[3]
         """At the last one, and at the one from which they have kept their pace."""
         self.iterations = lines[4:]
         """Of the last four."""
 
     def take(self, iteration: int, sizes: Floats) -> None:
         doubled = (sizes >= 2 * self.size) & (sizes > 0)
-        if not doubled.any():
+        if not some(doubled):
             return
         before, last = self.iterations[2:]
         gap, last_gap = iteration - last, last - before
@@ -86,14 +87,14 @@ class Growth(Detector[GrowthLimits, GrowthState]):
             state.first, state.first_loss = frame.step.iteration, abs(frame.loss)
         watched = frame.once(_watched)
         places = frame.places(watched.ids)
-        if places.max(initial=-1) < 0:
+        if not shows_any(places):
             return
         sizes = _sizes(frame, watched, places)
         doublings = Doublings(state.sizes, watched.ids)
         doublings.take(frame.step.iteration, sizes)
         if state.is_open:
             _follow(frame, state, doublings, np.where(watched.ids == state.witness, sizes, math.nan))
-        elif (sizes > min(self.limits.logits / EARLY_LOGITS, self.limits.activations / EARLY_ACTIVATIONS)).any():
+        elif some(sizes > min(self.limits.logits / EARLY_LOGITS, self.limits.activations / EARLY_ACTIVATIONS)):
             due = self._due(frame, state, watched, doublings, sizes)
             if due.any() and not abs(frame.loss) > EXPLODED * state.first_loss:
                 which = int(due.argmax())
@@ -153,7 +154,7 @@ def _sizes(frame: Frame, watched: Watched, places: Ids) -> Floats:
         widths = [(layouts[layout].shape or (1,))[-1] for layout in rows["layout"][pair[0]].tolist()]
         squares = (rows["l2"][pair] ** 2 / rows["count"][pair]).prod(axis=0)
         sizes[count : count + len(widths)] = np.where(pair.min(axis=0) >= 0, np.sqrt(squares * widths), math.nan)
-    sizes[~(sizes < MASK)] = math.nan
+    sizes[sizes >= MASK] = math.nan
     return sizes
 
 

@@ -96,7 +96,7 @@ class LostState(Detector[LostStateLimits, LostStateState]):
             state.has_state = _has_state(frame) is True
         state.losses = [*state.losses, *losses[-LOSSES:]][-LOSSES:]
         saves = Fact.CHECKPOINT in frame.facts
-        if len(state.losses) == LOSSES and (saves or frame.parts.logged or frame.values.max(initial=-1) >= 0):
+        if len(state.losses) == LOSSES and (saves or frame.parts.logged or frame.has_values):
             sketch = _sketch(frame, frame.values) or (state.marks[-1].sketch if state.marks else [])
             mark = Mark(iterations[-1], state.losses, rates[-1], sketch, state.has_state)
             state.marks.append(mark)

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from dumpwatch.incidents.detectors.frame import NO_IDS, Floats, Frame, Ids, Mask
+from dumpwatch.table import some
 
 Array = np.ndarray[Any, Any]
 
@@ -70,7 +71,7 @@ class Streaks(Struct):
         """
         length, longest, sound, iteration, sequence = self.ledger.lines(ids, 5)
         sound += right
-        if not (wrong.any() or length.any()):
+        if not (some(wrong) or some(length)):
             return None
         allowed = patience + 2 * longest
         np.maximum(longest, length, out=longest, where=right & (length < allowed))

@@ -50,6 +50,8 @@ class Lines(NamedTuple):
 
 
 def lines(points: Points) -> Lines:
+    if not len(points):
+        return Lines([], [], [], [])
     if len(points) == 1:
         iteration, loss, norm, rate, *_ = points.item()
         return Lines([iteration], [loss], [norm], [rate]) if math.isfinite(loss) else Lines([], [], [], [])

@@ -14,6 +14,7 @@ from dumpwatch.incidents.detectors.curves import spikes
 from dumpwatch.incidents.detectors.curves.spikes import Spikes
 from dumpwatch.incidents.detectors.detector import Detector, Factor, Limits, State, Steps
 from dumpwatch.incidents.detectors.frame import Frame
+from dumpwatch.table import some
 
 WINDOW = 16
 RAISED = 3
@@ -95,7 +96,7 @@ class Spike(Detector[SpikeLimits, SpikeState]):
 
     def look(self, frame: Frame, state: SpikeState) -> None:
         growth = state.causes.growth(frame) if len(frame.flowing) else np.zeros(0)
-        relief = RELIEF if len(growth) and (growth[frame.parts.batch] >= HUGE_BATCH).any() else 1
+        relief = RELIEF if len(growth) and some(growth[frame.parts.batch] >= HUGE_BATCH) else 1
         found = self._follow_loss(frame, state, spikes.Limits(self.limits.loss_factor, self.limits.history, relief))
         rises = self._follow_norms(frame, state)
         if not state.is_open:

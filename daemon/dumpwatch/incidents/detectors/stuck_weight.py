@@ -40,7 +40,7 @@ class StuckWeight(Detector[StuckWeightLimits, StuckWeightState]):
     state_type = StuckWeightState
 
     def look(self, frame: Frame, state: StuckWeightState) -> None:
-        if frame.values.max(initial=-1) < 0 or frame.ruined:
+        if not frame.has_values or frame.ruined:
             return
         ids = frame.parts.weights
         lines = state.weights.lines(ids, 8)

@@ -14,26 +14,19 @@ MASK = 0.99
 
 def advance(last: Trends, frame: Frame) -> Trends:
     """The trends after this step. One that it does not show keeps its value, as gradients do while they accumulate."""
-    shares = frame.magnitudes[:-1] / frame.index.largest[frame.rows["layout"]]
-    shares[(shares > MASK) & (frame.rows["max"] < frame.magnitudes[:-1])] = 0
-    if len(frame.flowing):
-        # Other tensors, such as the outputs of fused optimizers, can be leftover memory.
-        shares = shares[frame.flowing[frame.flowing >= 0]]
-    fullest = float(np.fmax.reduce(shares, initial=0))
-    headroom = _finite(1 / fullest) if fullest and not frame.parts.logged else last.overflow_headroom
-    has_norm = frame.norm_row >= 0 or (
-        frame.parts.landmarks.gradient_norm is None and frame.gradients.max(initial=-1) >= 0
-    )
+    fullest = 0 if frame.parts.logged else _fullest(frame)
+    headroom = _finite(1 / fullest) if fullest else last.overflow_headroom
+    has_norm = frame.norm_row >= 0 or (frame.parts.landmarks.gradient_norm is None and frame.has_gradients)
     has_loss = frame.loss_row >= 0 and frame.training
     non_finite = last.non_finite
-    if non_finite or frame.non_finite.any():
+    if non_finite or not frame.is_finite:
         shown = {"loss": has_loss, "gradient_norm": has_norm}
         signs = {name: _sign(frame, name) if now else non_finite.get(name) for name, now in shown.items()}
         non_finite = {name: sign for name, sign in signs.items() if sign}
     return Trends(
         _finite(frame.loss) if has_loss else last.loss,
         _finite(frame.gradient_norm) if has_norm else last.gradient_norm,
-        _finite(frame.weight_norm) if frame.values.max(initial=-1) >= 0 else last.weight_norm,
+        _finite(frame.weight_norm) if frame.has_values else last.weight_norm,
         headroom,
         non_finite,
         _latest(frame, "rate", last.learning_rate),
@@ -41,9 +34,21 @@ def advance(last: Trends, frame: Frame) -> Trends:
     )
 
 
+def _fullest(frame: Frame) -> float:
+    """The greatest share of its type's range that a tensor takes."""
+    # Other tensors, such as the outputs of fused optimizers, can be leftover memory.
+    places = frame.flowing if len(frame.flowing) else np.arange(len(frame.rows))
+    sizes = frame.magnitudes[places]
+    shares = sizes / frame.index.largest.take(frame.rows["layout"][places])
+    if (fullest := np.fmax.reduce(shares)) > MASK:
+        shares[(shares > MASK) & (frame.rows["max"][places] < sizes)] = 0
+        fullest = np.fmax.reduce(shares)
+    return float(fullest) if fullest > 0 else 0
+
+
 def _latest(frame: Frame, curve: str, last: float | None) -> float | None:
     """A log may show a curve less often than the loss, and so only in the steps that were skimmed."""
-    return next(filter(math.isfinite, reversed(frame.curve[curve].tolist())), last)
+    return next(filter(math.isfinite, reversed(frame.curve[curve].tolist())), last) if len(frame.curve) else last
 
 
 def _sign(frame: Frame, curve: str) -> Sign | None:

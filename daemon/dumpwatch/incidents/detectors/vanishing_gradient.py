@@ -7,7 +7,7 @@ from msgspec import field
 
 from dumpwatch.graph.operators import plain
 from dumpwatch.incidents.detectors.detector import Detector, Factor, PatientLimits, State, Steps
-from dumpwatch.incidents.detectors.frame import Floats, Frame, is_result
+from dumpwatch.incidents.detectors.frame import Floats, Frame, is_result, shows_any
 from dumpwatch.incidents.detectors.memory import Ledger, Streaks
 from dumpwatch.roles import Fact
 
@@ -96,6 +96,8 @@ def _without_decay(frame: Frame) -> Floats:
     """The gradients' magnitudes, with 0 for one that is a multiple of its weight, and so nothing but weight decay."""
     sizes, norms = frame.magnitudes[frame.gradients], frame.rows["l2"]
     weights = frame.values if frame.shows.weights_before_update else frame.befores
+    if not shows_any(weights):
+        return sizes
     decay = sizes / frame.magnitudes[weights]
     alike = np.abs(norms[frame.gradients] / norms[weights] / decay - 1) < PROPORTIONAL
     alike &= np.abs(norms[weights]) > frame.magnitudes[weights] * (1 + PROPORTIONAL)  # one element proves nothing

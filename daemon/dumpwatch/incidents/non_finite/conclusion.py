@@ -9,7 +9,7 @@ from dumpwatch.incidents.non_finite import elements, scaler
 from dumpwatch.incidents.non_finite.harm import LASTING, RUIN, is_training
 from dumpwatch.incidents.non_finite.look import Look
 from dumpwatch.roles import HOLDS_STATISTICS, HOLDS_WEIGHT, IS_LOSS, IS_PARAMETER, Marks
-from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE
+from dumpwatch.table import FINITENESS_UNKNOWN, NON_FINITE, some
 
 SOURCE_STEPS = 2
 """A producer may write its stacks after its values, so a source line is looked for in this many later steps too."""
@@ -23,7 +23,7 @@ def conclude(look: Look) -> None:
         scaler.end(memory)
         memory.suspect = None
     elif not look.overflowed:
-        scaler.train(memory, step, graph)
+        scaler.train(memory, step, graph, int(np.bitwise_or.reduce(marks)))
     if memory.bad_losses and not look.reached & IS_LOSS and (memory.sound or not memory.has_trained or look.overflowed):
         memory.bad_losses = 0
     for at, episode in enumerate(memory.episodes):
@@ -34,9 +34,9 @@ def conclude(look: Look) -> None:
     if memory.series and memory.series.shown:
         memory.series = replace(memory.series, episode=_with_details(look, memory.series.episode))
     stored = HOLDS_WEIGHT | IS_PARAMETER
-    memory.intact = not look.reached & HOLDS_WEIGHT and bool((marks & stored == stored).any())
-    graphs = graph.calls.graph[step.rows["tensor"]]
-    if graphs[0] not in memory.graphs or (graphs != graphs[0]).any():
+    memory.intact = not look.reached & HOLDS_WEIGHT and some(marks & stored == stored)
+    graphs = graph.calls.graph.take(step.rows["tensor"])
+    if (first := graphs.item(0)) not in memory.graphs or some(graphs != first):
         memory.graphs |= set(np.unique(graphs).tolist())
     _move_on(look)
 

@@ -69,14 +69,17 @@ def overflow(
     memory.series = series
 
 
-def train(memory: RankMemory, step: Step, graph: Graph) -> None:
-    """Take in a settled step with no overflow and no harm. One with no backward pass, as in evaluation, is no proof."""
-    marks = int(np.bitwise_or.reduce(graph.marks(step.rows)))
-    tells_of_the_last_update = graph.shows.weights_before_update and marks & HOLDS_WEIGHT
+def train(memory: RankMemory, step: Step, graph: Graph, marks: int) -> None:
+    """Take in a settled step with no overflow and no harm, whose rows have these marks between them.
+
+    One with no backward pass, as in evaluation, is no proof.
+    """
+    shows = graph.shows
+    tells_of_the_last_update = shows.weights_before_update and marks & HOLDS_WEIGHT
     if memory.series and tells_of_the_last_update and not _note_if_applied(memory, graph, _weights(step, graph)):
         memory.has_skipped = True
         memory.series = replace(memory.series, episode=_judged(memory, memory.series))
-    if not marks & (DERIVATIVE if graph.shows.roles_are_inferred else BACKWARD):
+    if not marks & (DERIVATIVE if shows.roles_are_inferred else BACKWARD):
         return
     memory.sound = SoundStep(iteration=step.iteration, first=not memory.has_trained, updated=bool(marks & UPDATE))
     memory.since_update += 1

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from dumpwatch import files
 from dumpwatch.errors import UnreadableError
 from dumpwatch.model import Direction
-from dumpwatch.sources.records import MIX, identify
+from dumpwatch.sources.records import MIX, TENSOR_MIX
 from dumpwatch.table import Rows
 from dumpwatch.tensorfiles import raw
 
 MAPPING = "mapping.csv"
 MAX_MAPPING_BYTES = 64 << 20
+_FACTORS = np.array([TENSOR_MIX, int(MIX) ** 2 % 2**64, MIX, 1], np.uint64)
 
 # A node's name may hold dots, so only the fields to its right tell where it ends. 2.10 adds a dtype after the format.
 _TENSOR = re.compile(
@@ -63,5 +64,11 @@ def read_mapping(folder: str) -> dict[str, str]:
 
 def identify_timed(rows: Rows) -> NDArray[np.uint64]:
     """Identities that a tensor's file and its row of `statistic.csv` share, as MindSpore gives both one timestamp."""
-    task: NDArray[np.uint64] = rows["task"].astype(np.uint64) * MIX + rows["stream"].astype(np.uint64)
-    return identify(rows) + task * MIX
+    columns = [rows[name] for name in ("tensor", "task", "stream", "sequence")]
+    return identify_columns(np.stack(columns, axis=1, dtype=np.int64))
+
+
+def identify_columns(columns: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """The same from a line for each record: its tensor, task, stream and timestamp."""
+    identities: NDArray[np.uint64] = columns.view(np.uint64).dot(_FACTORS)
+    return identities

@@ -16,7 +16,7 @@ from dumpwatch.files import Problem, problem
 from dumpwatch.model import Direction, Tensor
 from dumpwatch.sources.mindspore import names as grammar
 from dumpwatch.sources.mindspore import overflow, statistic
-from dumpwatch.sources.mindspore.names import identify_timed
+from dumpwatch.sources.mindspore.names import identify_columns, identify_timed
 from dumpwatch.sources.records import MIX, Records, combine, no_records, select
 from dumpwatch.sources.source import Place
 from dumpwatch.table import Catalog
@@ -52,9 +52,7 @@ class IterationReader:
 
     def __init__(self, folder: str, place: Place, catalog: Catalog) -> None:
         self._files = _TensorFiles(folder, place.graph, catalog)
-        self._new_statistics = partial(
-            statistic.StatisticReader, os.path.join(folder, statistic.FILE), place.graph, catalog
-        )
+        self._new_statistics = partial(statistic.StatisticReader, f"{folder}/{statistic.FILE}", place.graph, catalog)
         self._statistics: statistic.StatisticReader | None = None
         self._file_keys: list[NDArray[np.uint64]] = []
         self._row_keys: list[NDArray[np.uint64]] = []
@@ -70,7 +68,7 @@ class IterationReader:
     def read(self, names: list[str], final: bool) -> Records:
         files = self._files.read(names, final)
         if files.files:
-            keys = identify_timed(files.rows)
+            keys = identify_timed(files.rows) if self._files.has_threads else files.identities
             self._file_keys.append(keys)
             if self._row_keys:
                 files = select(files, ~np.isin(keys, np.concatenate(self._row_keys)))
@@ -130,7 +128,9 @@ class _TensorFiles:
         self.left: set[str] = set()
         """The names that are none of MindSpore's."""
         self.has_tensors = False
-        self._folder = os.path.join(folder, "")
+        self.has_threads = False
+        """Whether some identities have an operator's thread mixed in, which rows of statistics lack."""
+        self._folder = f"{folder}/"
         self._graph = graph
         self._catalog = catalog
         self._known = _known.setdefault(catalog, {})
@@ -245,6 +245,7 @@ class _TensorFiles:
         records = _records(numbers, [path] * len(parts))
         records.rows["part"] = np.arange(len(parts))
         if name.thread:  # the threads of one task may share a timestamp
+            self.has_threads = True
             records.identities[:] ^= np.array([zlib.crc32(name.thread.encode())], np.uint64) * MIX
         return records
 
@@ -273,6 +274,6 @@ def _why_unreadable(name: str) -> Problem | None:
 def _records(numbers: list[int], files: list[str]) -> Records:
     """From each row's tensor, task, stream and timestamp in turn."""
     rows = table.blank(len(files))
-    columns = np.fromiter(numbers, np.int64, len(numbers)).reshape(-1, 4).T
-    rows["tensor"], rows["task"], rows["stream"], rows["sequence"] = columns
-    return Records(rows, files, identify_timed(rows))
+    columns = np.fromiter(numbers, np.int64, len(numbers)).reshape(-1, 4)
+    rows["tensor"], rows["task"], rows["stream"], rows["sequence"] = columns.T
+    return Records(rows, files, identify_columns(columns))

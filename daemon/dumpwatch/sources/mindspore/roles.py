@@ -37,7 +37,7 @@ from dumpwatch.sources.mindspore.dataflow import Flow
 from dumpwatch.sources.mindspore.kernels import MOMENT, Meaning, by_type, has_no_result, of_update
 from dumpwatch.sources.mindspore.optimizers import UPDATES, assigns
 from dumpwatch.sources.mindspore.program import Program
-from dumpwatch.table import Rows, pick
+from dumpwatch.table import Rows, pick, some
 
 _CASTS = re.compile(r"[Cc]ast|astype|\.(to|half)\(")
 _GUESSES = 3
@@ -157,7 +157,7 @@ class GraphMeanings(Meanings):
     def observe(self, rows: Rows, whole: bool) -> None:
         """Where a graph has no file, find its loss by shape and order, and link weights to updates by value."""
         self.catch_up()
-        if not self._uncharted.any() or not self._uncharted[rows["tensor"]].any():
+        if not some(self._uncharted.take(rows["tensor"])):
             return
         rows = pick(rows, np.array([self._tensors[i].graph not in self.program.flows for i in rows["tensor"]]))
         ids = rows["tensor"]
