@@ -25,6 +25,8 @@ SLICE_SECONDS = 0.05
 BEHIND_SLICE_SECONDS = 0.2
 """While the engine is behind, deleting gets as much time as checking, or the dump would outgrow it."""
 EAGER_SECONDS = 10.0
+ROOM_SECONDS = 5.0
+"""The disk's free space is looked at so often, however long a run must wait for its next census."""
 RETRY_SECONDS = 30.0
 MAX_FAILURES = 3
 LOG_SECONDS = 300.0
@@ -44,7 +46,7 @@ class Pruner:
         self._retention: retention.Retention | None = None
         self._prune: Prune | None = None
         self._work: Generator[None, None, None] | None = None
-        self._now = self._changed_at = self._ended_at = self._logged_at = float("-inf")
+        self._now = self._changed_at = self._ended_at = self._logged_at = self._room_at = float("-inf")
         self._signs: tuple[int, int] | None = None
         self._cost = 0.0
         self._level: int | None = None
@@ -76,6 +78,8 @@ class Pruner:
         eager = now - self._changed_at < activity.config.settle_seconds + EAGER_SECONDS
         if self._work is None:
             if now < self._ended_at + self._rest_seconds(eager):
+                if now >= self._room_at + ROOM_SECONDS:
+                    self._note_room()
                 return
             self._work = self._round(self._retention, eager)
         deadline = time.monotonic() + (BEHIND_SLICE_SECONDS if activity.queued else SLICE_SECONDS)
@@ -88,7 +92,7 @@ class Pruner:
         """A census reads every cursor, so a long run has fewer."""
         if not eager:
             return max(2, 500 * self._cost)
-        return min(max(0.2, 20 * self._cost), 3) if self._prune else max(1, 100 * self._cost)
+        return min(max(0.2, 20 * self._cost), 3) if self._prune else max(1, 500 * self._cost)
 
     def _round(self, spared: retention.Retention, eager: bool) -> Generator[None, None, None]:
         prune, census = self._prune, self._census
@@ -119,20 +123,19 @@ class Pruner:
         level = total + status.pruned_bytes
         written = status.written_bytes + (0 if self._level is None else max(level - self._level, 0))
         self._level = level
+        dump_bytes = total + sum(self.shredder.pending.values())
+        self.status = replace(status, dump_bytes=dump_bytes, written_bytes=written, budget_bytes=budget)
+        self._note_room()
+
+    def _note_room(self) -> None:
+        self._room_at = self._now
         try:
             disk = os.statvfs(self._activity.run.path)
         except OSError:
             free_bytes = free_files = None
         else:
             free_bytes, free_files = disk.f_bavail * disk.f_frsize, disk.f_favail if disk.f_files else None
-        self.status = replace(
-            status,
-            dump_bytes=total + sum(self.shredder.pending.values()),
-            written_bytes=written,
-            free_bytes=free_bytes,
-            free_files=free_files,
-            budget_bytes=budget,
-        )
+        self.status = replace(self.status, free_bytes=free_bytes, free_files=free_files)
 
     def _cut(self, spared: retention.Retention, prune: Prune, budget: int | None) -> Generator[None, None, str | None]:
         """Delete the oldest folders that may go, until the dump is under `budget`. Returns why that failed."""

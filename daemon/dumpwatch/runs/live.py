@@ -1,6 +1,7 @@
 """A run that a job may still be writing. One thread at a time drives it."""
 
 import itertools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
@@ -16,6 +17,8 @@ from dumpwatch.runs.reader import RunReader, StepHeader
 from dumpwatch.sources.paths import Parts
 from dumpwatch.store import Database
 
+HINT_SHARE = 0.001
+"""Of a core. Looking around lists the run's folder, which may be huge."""
 HINT_SECONDS = 10.0
 MAX_WATCHED = 2000
 """Folders for which file events are asked."""
@@ -116,7 +119,9 @@ class LiveRun:
         empty, now = not status.checked.tensors, self._engine.clock.now()
         extent = empty, empty and bool(status.unreadable_now or status.backlog)
         if now >= self._hint_at or extent != self._hint_extent:
-            self._hint, self._hint_at, self._hint_extent = self._look_around(*extent), now + HINT_SECONDS, extent
+            began = time.thread_time()
+            self._hint, self._hint_extent = self._look_around(*extent), extent
+            self._hint_at = now + max(HINT_SECONDS, (time.thread_time() - began) / HINT_SHARE)
         if not self._hint:
             return status
         problem, awaited = self._hint

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 REST_SECONDS = 0.02
 """Between polls: at least this, so that events in a burst share one."""
-WRITING_SECONDS = (0.05, 0.4)
+WRITING_SECONDS = (0.08, 0.4)
 """While the job writes. Within these bounds, the pause is `PAUSE_FACTOR` times the CPU time of recent polls."""
 ABSENT_SECONDS = 0.15
 """While the run's folder is not there."""

@@ -10,7 +10,7 @@ from inotify_simple import INotify, flags
 from dumpwatch.files import folder_stamp
 
 LARGE = 2000
-NAMES_PER_SECOND = 10_000
+NAMES_PER_SECOND = 4000
 """While file events stand in for it, a listing is repeated at this mean rate, since they miss other hosts' files."""
 MAX_WATCHED = 32
 """Each takes one of the user's inotify instances, of which there are usually 128."""
