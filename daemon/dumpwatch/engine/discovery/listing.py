@@ -51,7 +51,7 @@ class Listing:
 
     def start_over(self) -> None:
         """Leave out no file, and trust no event so far."""
-        self.has_lost, self._omitted, self._list_at = False, set(), 0.0
+        self.has_lost, self._omitted, self._rest, self._list_at = False, set(), [], 0.0
 
     @property
     def omits(self) -> bool:
@@ -63,8 +63,8 @@ class Listing:
     def names(self, now: float, surely: bool) -> list[str]:
         """`surely` trusts no events. Raises OSError."""
         if not self.omits:
-            self._rest = os.listdir(self._path)
-            return self._rest
+            self._list_at = 0.0
+            return os.listdir(self._path)
         added = self._added()
         if added is None or surely or now >= self._list_at:
             names = os.listdir(self._path)
