@@ -1,10 +1,11 @@
+import io
 import json
 import os
 from math import inf, nan
 
 import pytest
 
-from dumpwatch import files, table
+from dumpwatch import table
 from dumpwatch.errors import IncompleteError
 from dumpwatch.sources.msprobe import dump_json as msprobe_json
 from dumpwatch.table import FINITENESS_UNKNOWN, INF_UNKNOWN, NAN, NEG_INF, POS_INF
@@ -181,7 +182,7 @@ def test_text_cut_off_anywhere_is_incomplete():
     text = json.dumps({"data": {"Torch.é.0.forward": call(probed(nan, -inf))}}, ensure_ascii=False).encode()
     for end in range(len(text)):
         with pytest.raises(IncompleteError):
-            msprobe_json.parse(files.text(text[:end]), table.Catalog())
+            msprobe_json.parse(msprobe_json.load(io.BytesIO(text), end), table.Catalog())
 
 
 @pytest.mark.parametrize(

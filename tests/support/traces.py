@@ -1,5 +1,6 @@
 """Traces of small made-up steps, as each sort of source would give them."""
 
+import io
 import json
 
 import numpy as np
@@ -49,7 +50,7 @@ def recorded(calls):
     catalog = table.Catalog()
     catalog.expect("msprobe")
     data = {name + ".forward" * (name[-1].isdigit() and "Module" not in name): call for name, call in calls.items()}
-    rows = dump_json.parse(json.dumps({"data": data}), catalog).rows
+    rows = dump_json.parse(dump_json.load(io.BytesIO(json.dumps({"data": data}).encode())), catalog).rows
     return traced(rows, known.graphs("/nonexistent", catalog).of(0))
 
 

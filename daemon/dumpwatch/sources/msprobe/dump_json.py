@@ -1,24 +1,25 @@
 """The text of msprobe's `dump.json`, as a list of tensors in the order of execution."""
 
+import functools
 import json
 import math
-import operator
 import re
 import sys
-from itertools import repeat
-from typing import Any
+from itertools import count, repeat, starmap
+from operator import attrgetter, lt
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.errors import IncompleteError, UnreadableError
-from dumpwatch.model import Direction, Tensor
+from dumpwatch.files import text
+from dumpwatch.model import Tensor
 from dumpwatch.sources import reported
-from dumpwatch.sources.msprobe.names import children_first
-from dumpwatch.sources.msprobe.names import op_type as op_type_of
+from dumpwatch.sources.msprobe.names import children_first, op_type
 from dumpwatch.table import Catalog, Rows
 
 MAX_BYTES = 1 << 30
@@ -30,9 +31,11 @@ MAX_LABEL_LENGTH = 1000
 # these words before a comma or a bracket, and in any other string the digits do no harm.
 _NAN, _INFINITY = 1.6180339887498947e200, 1.4142135623730951e200
 _BARE = [
-    (re.compile(word + r"(?=\s*[,\]}])"), repr(number)) for word, number in (("NaN", _NAN), ("Infinity", _INFINITY))
+    (re.compile(word + rb"(?=\s*[,\]}])"), b"%r" % number)
+    for word, number in ((b"NaN", _NAN), (b"Infinity", _INFINITY))
 ]
 
+_PIECE_BYTES = 1 << 16
 _BATCH = 100
 _MOMENTS = ("Max", "Min", "Mean", "Norm")
 _MODULES = ("Module.", "Cell.")
@@ -42,6 +45,27 @@ _ABSENT = math.nan
 """Stands for a key that a tensor lacks, which is not the same as null."""
 _FLAG = "is_nan"
 """All that task `nan_check` records. It belongs to a call in msprobe 26.2, and to a tensor in later versions."""
+
+
+class _Leaf(Struct, gc=False):
+    """An object that holds no tensors: a tensor itself if it has `dtype` and `shape`, or else a plain value."""
+
+    type: str
+    dtype: str | UnsetType = UNSET
+    shape: tuple[int, ...] | UnsetType = UNSET
+    Max: Any = _ABSENT
+    Min: Any = _ABSENT
+    Mean: Any = _ABSENT
+    Norm: Any = _ABSENT
+    requires_grad: Any = None
+    data_name: Any = None
+    is_nan: Any = None
+
+
+_Leaves = list[_Leaf | list[_Leaf | None] | None]
+_USUAL_RECORD = msgspec.json.Decoder(dict[str, _Leaves | dict[str, _Leaves | _Leaf | None] | int | bool | None])
+"""Nearly every record has this form, in which msgspec decodes it a third faster."""
+_ANY_RECORD = msgspec.json.Decoder(dict[str, Any] | None)
 
 
 class _File(Struct):
@@ -54,40 +78,91 @@ class Dump(Struct, frozen=True):
     calls: int
     rows: Rows
     """In the order of execution, which `sequence` counts."""
-    files: list[object]
-    """Per row: its `data_name`, or None."""
+    files: dict[int, str]
+    """The `data_name` of each row that has one."""
     gradients: list[int]
     """The rows of `parameters_grad` records."""
     returned: int
     """How many rows precede those of the modules that have not returned yet."""
 
 
-def parse(text: str, catalog: Catalog) -> Dump:
-    """Raises IncompleteError if the text is cut off and UnreadableError if it is malformed."""
+def load(file: BinaryIO, size: int = MAX_BYTES) -> bytearray:
+    """At most so many bytes of a file as strict JSON. They are changed piece by piece, so memory holds them once."""
+    content = bytearray()
+    rest: list[bytes] = []
+    while size > 0 and (piece := file.read(min(size, _PIECE_BYTES))):
+        size -= len(piece)
+        whole, comma, begun = piece.rpartition(b",")  # so that no word is cut from what follows it
+        if comma:
+            content += _without_bare_words(b"".join([*rest, whole, comma]))
+            rest.clear()
+        rest.append(begun)
+    content += _without_bare_words(b"".join(rest))
+    return content
+
+
+def _without_bare_words(piece: bytes) -> bytes:
     for word, number in _BARE:
-        text = word.sub(number, text)
+        piece = word.sub(number, piece)
+    return piece
+
+
+def parse(content: bytes | bytearray, catalog: Catalog) -> Dump:
+    """Takes what `load` gives. Raises IncompleteError if the text is cut off and UnreadableError if it is malformed."""
+    if not content.isascii():
+        content = text(bytes(content)).encode()
     try:
-        flattener = _Flattener(catalog, msgspec.json.decode(text, type=_File))
+        flattener = _Flattener(catalog, msgspec.json.decode(content, type=_File))
         flattener.walk()
     except RecursionError:
         raise UnreadableError("the JSON is nested too deeply") from None
     except msgspec.ValidationError as error:
         raise UnreadableError(f"not a dump.json of msprobe: {error}") from None
     except msgspec.DecodeError as error:
-        if "truncated" in str(error) or not text[-4096:].rstrip().endswith("}"):
+        if "truncated" in str(error) or not content[-4096:].rstrip().endswith(b"}"):
             raise IncompleteError("the JSON is cut off") from None
         raise UnreadableError(str(error)) from None
-    del text  # the rows take about as much memory again
+    del content  # the rows take about as much memory again
     return flattener.dump()
 
 
-def record(text: str, name: str) -> dict[str, Any]:
+def record(content: str, name: str) -> dict[str, Any]:
     """One call's record, without the work of parsing the others. It is empty if there is no readable one."""
-    start = re.search(rf'"{re.escape(name)}"\s*:\s*(?={{)', text)
+    start = re.search(rf'"{re.escape(name)}"\s*:\s*(?={{)', content)
     try:
-        return json.JSONDecoder().raw_decode(text, start.end())[0] if start else {}
+        return json.JSONDecoder().raw_decode(content, start.end())[0] if start else {}
     except (ValueError, RecursionError):
         return {}
+
+
+def _decode(name: str, raw: Raw) -> dict[str, Any]:
+    if name.endswith(".debug"):  # a value that the script saved itself, of any structure
+        return {"output": msgspec.json.decode(raw)}
+    try:
+        return _USUAL_RECORD.decode(raw)
+    except msgspec.ValidationError:
+        return _ANY_RECORD.decode(raw) or {}
+
+
+def _as_tensor(given: dict[str, Any]) -> _Leaf:
+    """For a tensor in a record of an unusual form. A nested or symbolic tensor has no shape in whole numbers."""
+    shape = given["shape"]
+    is_plain = type(shape) is list and all(type(length) is int for length in shape)
+    return msgspec.convert(given | {"type": "", "shape": shape if is_plain else [-1]}, _Leaf)
+
+
+class _Place(dict[str | int, "_Place"]):
+    """A place in a record, and by key or index those inside it. Records share them, so each label is made once."""
+
+    __slots__ = ("label",)
+
+    def __init__(self, label: str = "") -> None:
+        if len(label) > MAX_LABEL_LENGTH:
+            raise UnreadableError(f"a tensor's place in its record is longer than {MAX_LABEL_LENGTH} characters")
+        self.label = sys.intern(label)
+
+    def __missing__(self, key: str | int) -> "_Place":
+        return self.setdefault(key, _Place(f"{self.label}.{key}" if self.label else str(key)))
 
 
 class _Flattener:
@@ -96,13 +171,19 @@ class _Flattener:
     def __init__(self, catalog: Catalog, file: _File) -> None:
         self._catalog = catalog
         self._file = file
-        self._layouts: dict[tuple[Any, ...], int] = {}
-        self._tensors: list[Tensor] = []
-        self._gradients: list[int] = []
-        self._calls = self._returned = 0
-        self._batch: list[dict[str, Any]] = []
-        keys = (*_MOMENTS, "requires_grad", "data_name", "layout", *([_FLAG] if file.task == "nan_check" else []))
+        self._layout = functools.cache(functools.partial(reported.layout_id, catalog))
+        self._top = _Place()
+        self._labels: list[str] = []
+        self._batch: list[_Leaf] = []
+        keys = (*_MOMENTS, "requires_grad", "data_name", *([_FLAG] if file.task == "nan_check" else []))
         self._columns: dict[str, list[Any]] = {key: [] for key in keys}
+        self._layouts: list[int] = []
+        self._names: list[str] = []
+        self._bounds = [0]
+        """The rows at which each of the named calls begins, has its first output, and ends."""
+        self._gradients: dict[int, int] = {}
+        """The rows of `parameters_grad` records, and their slots."""
+        self._calls = self._returned = 0
         self._flagged: list[tuple[range, bool]] = []
         """The rows of each call that the device was asked about, and whether it reported an overflow."""
 
@@ -110,17 +191,12 @@ class _Flattener:
         file = self._file
         if file.task == "structure":
             raise UnreadableError("msprobe's task `structure` records no values; use the task `statistics`")
-        decode = msgspec.json.Decoder(dict[str, Any] | None).decode
         open_calls = []
-        gradients = self._gradients
         outputs = False
         for name in _execution_order(list(file.data)):
-            saved = name.endswith(".debug")  # a value that the script saved itself, of any structure
-            record = {"output": msgspec.json.decode(file.data[name])} if saved else decode(file.data[name]) or {}
+            record = _decode(name, file.data[name])
             if ".parameters_grad" in name and _GRADIENTS.search(name):
-                first = len(self._tensors)
                 self._add_gradients(name, record)
-                gradients += range(first, len(self._tensors))
             elif "output" not in record and name.startswith(_MODULES):
                 open_calls.append((name, record))  # msprobe moves such a record to the end when the module returns
             else:
@@ -128,74 +204,80 @@ class _Flattener:
                 self._add_call(name, record)
             if len(self._batch) > _BATCH:
                 self._end_batch()
-        returned = len(self._tensors)
+        returned = len(self._labels)
         for name, record in open_calls:
             self._add_call(name, record)
         self._end_batch()
         # If no call has an output, then only inputs are being dumped, and there is nothing to wait for.
-        self._returned, self._calls = returned if outputs else len(self._tensors), len(file.data)
+        self._returned, self._calls = returned if outputs else len(self._labels), len(file.data)
         if self._has_only_checksums():
             raise UnreadableError("it holds only checksums, which hide NaN; set msprobe's summary_mode to `statistics`")
         file.data.clear()
 
     def dump(self) -> Dump:
-        return Dump(self._calls, self._rows(), self._columns["data_name"], self._gradients, self._returned)
+        files = {row: name for row, name in enumerate(self._columns["data_name"]) if type(name) is str}
+        return Dump(self._calls, self._rows(), files, list(self._gradients), self._returned)
 
     def _add_call(self, name: str, record: dict[str, Any]) -> None:
-        op_type, slot, first = op_type_of(name), 0, len(self._tensors)
         for field in _INPUTS:
             if value := record.get(field):
-                slot = self._add(op_type, name, "input", slot, value, field)
-        slot = self._add(op_type, name, "output", 0, record.get("output"), "output")
+                self._add(value, self._top[field])
+        first_output = len(self._labels)
+        self._add(record.get("output"), self._top["output"])
         if (flag := record.get(_FLAG)) is not None:
             if flag:  # a row for the device's report, which is no tensor
-                self._add(op_type, name, "output", slot, {"dtype": "", "shape": []}, _FLAG)
-            self._flagged.append((range(first, len(self._tensors)), bool(flag)))
+                self._add(_Leaf("", "", ()), self._top[_FLAG])
+            self._flagged.append((range(self._bounds[-1], len(self._labels)), bool(flag)))
+        self._names.append(name)
+        self._bounds += first_output, len(self._labels)
 
     def _add_gradients(self, name: str, record: dict[str, Any]) -> None:
-        op_type, slot = op_type_of(name), 0
+        first_output, slot = len(self._labels), 0
         for parameter, value in record.items():
-            gradient = value[0] if type(value) is list and len(value) == 1 else value
-            # Old versions keep a null in the place of a gradient that is yet to come.
-            slot = max(slot + 1, self._add(op_type, name, "output", slot, gradient, parameter))
+            first = len(self._labels)
+            self._add(value[0] if type(value) is list and len(value) == 1 else value, self._top[parameter])
+            rows = range(first, len(self._labels))
+            self._gradients.update(zip(rows, count(slot)))
+            slot += max(1, len(rows))  # old versions keep a null in the place of a gradient that is yet to come
+        self._names.append(name)
+        self._bounds += first_output, len(self._labels)
 
-    def _add(self, op_type: str, name: str, io: Direction, slot: int, value: Any, label: str) -> int:
-        """Add the tensors in a value. Returns the next free slot."""
-        if len(label) > MAX_LABEL_LENGTH:
-            raise UnreadableError(f"a tensor's place in its record is longer than {MAX_LABEL_LENGTH} characters")
-        if type(value) is list:
+    def _add(self, value: Any, place: _Place) -> None:
+        """Add the tensors in a value."""
+        if type(value) is _Leaf:
+            if value.dtype is not UNSET and value.shape is not UNSET:
+                self._labels.append(place.label)
+                self._batch.append(value)
+        elif type(value) is list:
             for index, item in enumerate(value):
-                slot = self._add(op_type, name, io, slot, item, f"{label}.{index}")
+                self._add(item, place[index])
         elif type(value) is dict:
             # Keyword arguments may be called `dtype` or `type` too, but their values are never bare strings.
             if type(value.get("dtype")) is str and "shape" in value:
-                self._tensors.append(Tensor(0, op_type, name, io, slot, sys.intern(label)))
-                self._batch.append(value)
-                return slot + 1
-            if type(value.get("type")) is not str:
+                self._add(_as_tensor(value), place)
+            elif type(value.get("type")) is not str:
                 for key, item in value.items():
-                    slot = self._add(op_type, name, io, slot, item, f"{label}.{key}")
-        return slot
+                    self._add(item, place[key])
 
     def _end_batch(self) -> None:
         for key, column in self._columns.items():
-            if key == "layout":
-                column += map(self._layout, self._batch)
-            else:
-                column += map(dict.get, self._batch, repeat(key), repeat(_ABSENT if key in _MOMENTS else None))
+            column += map(attrgetter(key), self._batch)
+        self._layouts += starmap(self._layout, map(attrgetter("dtype", "shape"), self._batch))
         self._batch.clear()
 
-    def _layout(self, tensor: dict[str, Any]) -> int:
-        dtype, shape = tensor["dtype"], tensor["shape"]
-        try:
-            return self._layouts[dtype, *shape]
-        except (KeyError, TypeError):
-            if type(shape) is not list or not all(type(length) is int for length in shape):
-                return reported.layout_id(self._catalog, dtype, (-1,))  # a nested or symbolic tensor
-            return self._layouts.setdefault((dtype, *shape), reported.layout_id(self._catalog, dtype, tuple(shape)))
+    def _tensors(self) -> list[Tensor]:
+        bounds = np.array(self._bounds)
+        side = np.arange(len(bounds) - 1).repeat(np.diff(bounds))  # a call's inputs, or else its outputs
+        slots = np.arange(len(side)) - bounds[side]
+        slots[list(self._gradients)] = list(self._gradients.values())
+        op_types, nodes = (
+            np.fromiter(column, object)[side // 2].tolist() for column in (map(op_type, self._names), self._names)
+        )
+        directions = np.array(["input", "output"], object)[side % 2].tolist()
+        return list(map(Tensor, repeat(0), op_types, nodes, directions, slots.tolist(), self._labels))
 
     def _rows(self) -> Rows:
-        rows = table.blank(len(self._tensors))
+        rows = table.blank(len(self._labels))
         said_nan, null = {}, np.zeros(len(rows), bool)
         for key, name in zip(_MOMENTS, reported.MOMENTS, strict=True):
             given = self._columns[key]
@@ -212,8 +294,8 @@ class _Flattener:
             values[np.abs(values) == _INFINITY] *= np.inf
             rows[name] = values
         rows["sequence"] = np.arange(len(rows))
-        rows["tensor"] = self._catalog.tensors.ids(self._tensors)
-        rows["layout"] = self._columns["layout"]
+        rows["tensor"] = self._catalog.tensors.ids(self._tensors())
+        rows["layout"] = self._layouts
         rows["flags"] = np.fromiter(map(bool, self._columns["requires_grad"]), bool) * table.REQUIRES_GRAD
         if self._file.framework == "mindspore" and null.any():
             said_nan["max"] |= null & self._must_have_numbers(rows)
@@ -239,7 +321,7 @@ class _Flattener:
         for number, (own, overflowed) in enumerate(self._flagged):
             rows["task"][own.start : own.stop] = number
             if not overflowed:
-                outputs = [row for row in own if self._tensors[row].io == "output"]
+                outputs = [row for row in own if self._catalog.tensors[rows["tensor"][row]].io == "output"]
                 rows["nan"][outputs] = rows["pos_inf"][outputs] = rows["neg_inf"][outputs] = 0
 
     def _has_only_checksums(self) -> bool:
@@ -251,7 +333,7 @@ class _Flattener:
 
 def _execution_order(names: list[str]) -> list[str]:
     """File order, with each module's parameter gradients after the backward calls that led to them."""
-    if all(map(operator.lt, names, names[1:])) and _backward_comes_first(names):
+    if all(map(lt, names, names[1:])) and _backward_comes_first(names):
         raise UnreadableError(
             "its keys were sorted, which loses the order of execution; use the file as msprobe wrote it"
         )

@@ -2,9 +2,8 @@
 
 import os
 
-from dumpwatch import files
 from dumpwatch.errors import UnreadableError
-from dumpwatch.files import Problem, stamp_if_there
+from dumpwatch.files import Problem, open_regular, stamp_if_there
 from dumpwatch.sources.msprobe import dump_json
 from dumpwatch.sources.paths import nearest_step
 from dumpwatch.table import Catalog
@@ -54,8 +53,8 @@ def _is_usual(folder: str, file: str, calls: int) -> bool:
     if not (calls and (before := nearest_step(folder, -1))):
         return False
     try:
-        content = files.read_bytes(os.path.join(before, file), dump_json.MAX_BYTES)
-        return dump_json.parse(files.text(content), Catalog()).calls == calls
+        with open_regular(os.path.join(before, file), dump_json.MAX_BYTES) as opened:
+            return dump_json.parse(dump_json.load(opened), Catalog()).calls == calls
     except (OSError, UnreadableError, MemoryError):
         return False
 

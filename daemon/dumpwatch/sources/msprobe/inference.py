@@ -21,7 +21,7 @@ from dumpwatch.roles import (
     Weight,
 )
 from dumpwatch.sources.msprobe import losses, optimizers, weights
-from dumpwatch.sources.msprobe.names import is_in_place
+from dumpwatch.sources.msprobe.names import is_distributed, is_in_place
 from dumpwatch.sources.msprobe.step import Mask, RecordedStep
 from dumpwatch.table import NAN, Rows
 
@@ -87,17 +87,18 @@ def infer(rows: Rows, calls: Calls) -> Inference:
 
 def _mark_buffers(step: RecordedStep) -> None:
     step.marks[step.output & (step.traits & operators.ALLOCATES != 0)] |= LEFTOVER
-    for at, tensor in enumerate(step.tensors):
-        label = tensor.label
-        if tensor.node.startswith("Distributed."):
-            name = step.name(at)
-            first = label.startswith(("input_args.0", "input_kwargs.output", "input_kwargs.tensor_list"))
-            into = first or (label == "input_kwargs.tensor" and "gather" not in name)
-            if name == "gather":
-                into = label.startswith(("input_args.1", "input_kwargs.gather_list"))
-            if name == "irecv" or (tensor.io == "input" and into and _RECEIVES.fullmatch(name)):
-                step.marks[at] |= LEFTOVER
-        elif label == "input_kwargs.out" or (label == "input_args.0" and step.traits[at] & operators.OVERWRITES):
+    distributed, overwrites = step.named(is_distributed), (step.traits & operators.OVERWRITES).tolist()
+    for at in np.flatnonzero(distributed).tolist():
+        tensor, name = step.tensors[at], step.name(at)
+        first = tensor.label.startswith(("input_args.0", "input_kwargs.output", "input_kwargs.tensor_list"))
+        into = first or (tensor.label == "input_kwargs.tensor" and "gather" not in name)
+        if name == "gather":
+            into = tensor.label.startswith(("input_args.1", "input_kwargs.gather_list"))
+        if name == "irecv" or (tensor.io == "input" and into and _RECEIVES.fullmatch(name)):
+            step.marks[at] |= LEFTOVER
+    for at in np.flatnonzero(~distributed & ~step.output).tolist():
+        label = step.tensors[at].label
+        if label == "input_kwargs.out" or (label == "input_args.0" and overwrites[at]):
             step.marks[at] |= LEFTOVER
 
 

@@ -22,6 +22,10 @@ def is_module(node: str) -> bool:
     return node.startswith(("Module.", "Cell."))
 
 
+def is_distributed(node: str) -> bool:
+    return node.startswith("Distributed.")
+
+
 def forward_name(node: str) -> str:
     """The forward record that a backward record belongs to."""
     if node.endswith(".backward"):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dumpwatch import table
 from dumpwatch.errors import IncompleteError, UnreadableError
-from dumpwatch.files import Problem, Stamp, open_regular, problem, stamp, text
+from dumpwatch.files import Problem, Stamp, open_regular, problem, stamp
 from dumpwatch.sources import reported
 from dumpwatch.sources.msprobe import dump_json, endings, replays
 from dumpwatch.sources.msprobe.dump_json import MAX_BYTES
@@ -104,9 +104,9 @@ class MsprobeReader:
         path = os.path.join(self._folder, self._file)
         if stamp(path) == self._stamp:
             return
-        dump = dump_json.parse(self._text(path), self._catalog)
+        dump = dump_json.parse(self._content(path), self._catalog)
         self._problem = None
-        self._calls, self._listed = dump.calls, {name for name in filter(None, dump.files) if type(name) is str}
+        self._calls, self._listed = dump.calls, set(filter(None, dump.files.values()))
         identities = _identify(dump)
         mark = _mark(dump.rows[: dump.returned], self._catalog)
         generation = mark or self._generation
@@ -118,17 +118,17 @@ class MsprobeReader:
         self._generation = generation
         self._waiting = dump, identities
 
-    def _text(self, path: str) -> str:
+    def _content(self, path: str) -> bytearray:
         self._stamp = None
         with open_regular(path) as file:
             before = stamp(file.fileno())
             if before.size > MAX_BYTES:
                 raise UnreadableError(f"it is over {MAX_BYTES >> 30} GiB; {_FEWER_CALLS}")
-            content = file.read(before.size)
+            content = dump_json.load(file, before.size)
             if stamp(file.fileno()) != before:
                 raise IncompleteError("it is being rewritten")
         self._stamp = before
-        return text(content)
+        return content
 
     def _take(self, dump: dump_json.Dump, identities: NDArray[np.uint64], final: bool) -> Records:
         new = ~np.isin(identities, self._returned) if len(self._returned) else np.ones(len(identities), bool)
@@ -136,9 +136,8 @@ class MsprobeReader:
         ready[dump.returned :] &= final
         paths = [""] * len(new)
         measured = np.zeros(len(new), bool)
-        named = [(index, name) for index, name in enumerate(dump.files) if type(name) is str]
-        present, layouts = self._tensor_files() if named else set(), dump.rows["layout"]
-        for index, name in named:
+        present, layouts = self._tensor_files() if dump.files else set(), dump.rows["layout"]
+        for index, name in dump.files.items():
             if not _measurable(name, self._catalog.layouts[layouts[index]].dtype):
                 continue
             if name in present:

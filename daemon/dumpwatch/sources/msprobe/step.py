@@ -1,5 +1,7 @@
 """One step's records in columns, split into its passes, while their roles and marks are being inferred."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,13 +22,15 @@ class RecordedStep:
         self.ids = ids = rows["tensor"].copy()
         self.certain = True
         """False if another step with the same calls may tell more."""
-        self.tensors = tensors = [calls.catalog.tensors[i] for i in ids.tolist()]
+        self.tensors = list(map(calls.catalog.tensors.values.__getitem__, ids.tolist()))
         self.call, self.output, self.traits = calls.call[ids], calls.output[ids], calls.traits[ids]
-        self.module = np.array([is_module(tensor.node) for tensor in tensors], bool)
+        self._starts = np.flatnonzero(np.diff(self.call, prepend=-1))
+        self._nodes = [self.tensors[at].node for at in self._starts.tolist()]
+        self.module = self.named(is_module)
         self.needs_grad = rows["flags"] & REQUIRES_GRAD != 0
         self.real = np.array(["float" in layout.dtype for layout in calls.catalog.layouts.values])[rows["layout"]]
         self.scalar = self.real & (rows["count"] == 1)
-        self.derivative = np.array([is_backward(t.node) for t in tensors], bool)
+        self.derivative = self.named(is_backward)
         self.after = self._after_the_passes()
         self.forward = ~self.derivative & ~self.after
         self.values = signatures(rows)
@@ -40,6 +44,10 @@ class RecordedStep:
 
     def name(self, row: int) -> str:
         return operators.plain(self.tensors[row].op_type)
+
+    def named(self, fits: Callable[[str], bool]) -> Mask:
+        """The rows of the calls whose names fit."""
+        return np.fromiter(map(fits, self._nodes), bool).repeat(np.diff(self._starts, append=len(self.ids)))
 
     def inputs_of(self, row: int) -> list[int]:
         found: list[int] = np.flatnonzero((self.call == self.call[row]) & ~self.output).tolist()

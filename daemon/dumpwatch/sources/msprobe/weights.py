@@ -1,5 +1,6 @@
 """Finds a step's weights and their gradients."""
 
+import functools
 from collections import Counter
 from typing import NamedTuple
 
@@ -33,9 +34,7 @@ def find(step: RecordedStep, unproduced: Mask) -> tuple[list[WeightRows], int]:
     # A weight that the forward pass took through an unrecorded call, such as a cast, shows only in its update.
     unseen = sorted(updates.keys() - set(found))
     step.roles[unseen] = Role.WEIGHT
-    results: dict[str, list[int]] = {}  # of the backward calls, by their forward calls
-    for at in np.flatnonzero(step.derivative & ~step.module & step.output).tolist():
-        results.setdefault(forward_name(step.tensors[at].node), []).append(at)
+    results = functools.cache(lambda: _results_of_backward_calls(step))
     names = {at: name for name, at in named.items()}
     weights: list[WeightRows] = []
     seen: dict[int, int | None] = {}  # by a weight's values, those of its gradient
@@ -51,7 +50,7 @@ def find(step: RecordedStep, unproduced: Mask) -> tuple[list[WeightRows], int]:
             if tied or at not in names:
                 continue
         if raw is None and applied is None and not step.module[at]:
-            raw = _derivative_by(step, at, results.get(step.tensors[at].node, []))
+            raw = _derivative_by(step, at, results().get(step.tensors[at].node, []))
         weights.append(WeightRows(at, raw, applied, update))
         seen[values[at]] = gradient
     return weights, passes
@@ -90,6 +89,14 @@ def _of_operators(step: RecordedStep, unproduced: Mask, values: list[int], known
                 step.roles[at] = Role.WEIGHT
                 found.append(at)
     return found
+
+
+def _results_of_backward_calls(step: RecordedStep) -> dict[str, list[int]]:
+    """Their rows, by the names of their forward calls."""
+    results: dict[str, list[int]] = {}
+    for at in np.flatnonzero(step.derivative & ~step.module & step.output).tolist():
+        results.setdefault(forward_name(step.tensors[at].node), []).append(at)
+    return results
 
 
 def _derivative_by(step: RecordedStep, weight: int, results: list[int]) -> int | None:
