@@ -1,5 +1,6 @@
 """The command line. Commands import the heavy libraries only when they run, so that `--help` is instant."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -72,5 +73,6 @@ def main() -> None:
     """Watch a training job through its capture, log or dump, and name where a fault began."""
     # Readers make many small objects at once and no cycles, so the default of 700 only wastes time.
     gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # or Python would search all objects for cycles several times as it ends
     assert logging.lastResort
     logging.lastResort.setFormatter(PlainFormatter())

@@ -31,6 +31,8 @@ def command(
     Exits with 0 if it is healthy, 1 if there is a warning or critical incident, 2 for bad usage or configuration,
     and 3 if something went unchecked or dumpwatch itself failed.
     """
+    # Imported from deep within our own imports, NumPy takes twice as long: CPython frees and regains its stack's end.
+    import numpy  # noqa: F401
     from msgspec.structs import replace
 
     from dumpwatch import config
