@@ -7,15 +7,18 @@ Each figure is the wall time of the first call on a fresh engine in a fresh proc
 import io
 import json
 import math
+import os
 import shutil
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Result, peer, run_process
+from benchmarks.harness import Result, best_seconds, peer, run_process
+from benchmarks.kernels import bare_read
 
 CLIENT = Path(__file__).with_name("dbg_services_client.py")
 LARGE_FILES, LARGE_BYTES = 64, 8 << 20
@@ -74,6 +77,16 @@ def _faster(work: str, runs: tuple[Run, Run | None], times: int) -> Result:
     return Result(work, f"{shown}, {ratio:.1f} times faster", baseline, target, ratio >= times)
 
 
+def _limit(root: Path, original: Run | None) -> Result:
+    """No engine that reads the files is quicker than copying their bytes on all cores."""
+    paths, cores = [str(path) for path in root.glob("rank_0/Net/0/1/*.npy")], len(os.sched_getaffinity(0))
+    shares = [bare_read(paths[core::cores]) for core in range(cores)]
+    with ThreadPoolExecutor(cores) as threads:
+        seconds = best_seconds(lambda: list(threads.map(lambda read: read(), shares)))
+    allowed = f"it allows {original['seconds'] / seconds:.0f} times" if original else ""
+    return Result("the limit: bare os.preadv of those files on all cores", f"{seconds * 1000:.0f} ms", allowed)
+
+
 def _smaller(work: str, runs: tuple[Run, Run | None]) -> Result:
     mine, original = runs
     shown, target = f"{mine['megabytes']:.0f} MB", "at most a fifth"
@@ -87,6 +100,7 @@ def run(scratch: Path) -> Iterator[Result]:
     values = "`check_watchpoints`, conditions 13, 15 and 17"
     root = write_dump(scratch / "float32", LARGE_FILES, LARGE_BYTES, "float32", (0, 1))
     yield _faster(f"{values}, 512 MB of float32", plain := both(root, LARGE_FILES, "values"), 100)
+    yield _limit(root, plain[1])
     changes = both(root, LARGE_FILES, "changes")
     yield _faster("`check_watchpoints`, conditions 18, 20 and 21, 512 MB of float32", changes, 25)
     for work, times in (("read_tensor_stats", 25), ("read_tensors", 2)):

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,16 @@ from tests.support import dump_files
 
 CSV_TENSORS, CSV_ITERATIONS = 5_000, 200
 TENSOR_FILES, TENSOR_BYTES = 32, 8 << 20
+BARE_DECODE = """
+import sys, msgspec, numpy
+class File(msgspec.Struct):
+    data: dict[str, msgspec.Raw]
+with open(sys.argv[1], "rb") as file:
+    records = msgspec.json.decode(file.read().replace(b"Infinity", b"1e300"), type=File).data
+for record in records.values():
+    msgspec.json.decode(record)
+"""
+"""What is left of `check` if it does nothing with the records."""
 
 
 def write_msprobe_step(root: Path, records: int, faulty: bool = True) -> Path:
@@ -51,22 +62,42 @@ def write_statistics(root: Path, iterations: int) -> None:
         (folder / "statistic.csv").write_text(dump_files.DEFAULT_HEADER + "".join(lines))
 
 
+def command_seconds(command: list[object], repeats: int = 3) -> float:
+    return min(run_process(command)[0] for _ in range(repeats))
+
+
 def check_seconds(root: Path, repeats: int = 3) -> float:
-    return min(run_process([*COMMAND, "check", root, "--json"])[0] for _ in range(repeats))
+    return command_seconds([*COMMAND, "check", root, "--json"], repeats)
 
 
-def msprobe_step(scratch: Path, records: int) -> Result:
-    step = write_msprobe_step(scratch / f"msprobe{records}", records)
-    work, target = f"`check` on one msprobe step of {records:,} records", "a tenth of `msprobe overflow_check`"
-    ours = check_seconds(step.parent)
+def overflow_check_seconds(step: Path, verdicts: Path) -> float | None:
     if not (python := peer("TORCH")):
-        return Result(work, f"{ours:.2f} s", "msprobe is absent", target)
-    verdicts = scratch / f"verdicts{records}"
-    command = [Path(python).with_name("msprobe"), "overflow_check", "-i", step, "-o", verdicts]
-    theirs = min(run_process(command)[0] for _ in range(2))
+        return None
+    seconds = command_seconds([Path(python).with_name("msprobe"), "overflow_check", "-i", step, "-o", verdicts], 2)
     if not any(verdicts.glob("*.json")):
         raise RuntimeError("msprobe overflow_check did not analyse the step")
-    return Result(work, f"{ours:.2f} s", f"{theirs:.2f} s", target, ours <= theirs / 10)
+    return seconds
+
+
+def beside_msprobe(work: str, ours: float, theirs: float | None) -> Result:
+    target = "a tenth of `msprobe overflow_check`"
+    if theirs is None:
+        return Result(work, f"{ours:.2f} s", "msprobe is absent", target)
+    return Result(
+        work, f"{ours:.2f} s, {theirs / ours:.1f} times faster", f"{theirs:.2f} s", target, ours <= theirs / 10
+    )
+
+
+def msprobe_step(scratch: Path, records: int) -> Iterator[Result]:
+    step = write_msprobe_step(scratch / f"msprobe{records}", records)
+    ours, theirs = check_seconds(step.parent), overflow_check_seconds(step, scratch / f"verdicts{records}")
+    yield beside_msprobe(f"`check` on one msprobe step of {records:,} records", ours, theirs)
+    if sys.dont_write_bytecode:  # then a checkout may be compiled at every start, which an installed package is not
+        cached = ["env", "PYTHONDONTWRITEBYTECODE=", f"PYTHONPYCACHEPREFIX={scratch / 'bytecode'}", *COMMAND]
+        ours = command_seconds([*cached, "check", step.parent, "--json"], 4)
+        yield beside_msprobe("the same with Python's bytecode cached, as after `pip install`", ours, theirs)
+    bare = command_seconds([sys.executable, "-c", BARE_DECODE, step / "rank0" / "dump.json"])
+    yield Result("the limit: Python's start with NumPy, and msgspec's bare decoding of the records", f"{bare:.2f} s")
 
 
 def statistic_rows(scratch: Path) -> Result:
@@ -105,7 +136,7 @@ def tensor_rates(scratch: Path) -> Iterator[Result]:
 
 
 def run(scratch: Path) -> Iterator[Result]:
-    yield msprobe_step(scratch, 20)
-    yield msprobe_step(scratch, 40_002)  # at a round number, a step looks cut off
+    yield from msprobe_step(scratch, 20)
+    yield from msprobe_step(scratch, 40_002)  # at a round number, a step looks cut off
     yield statistic_rows(scratch)
     yield from tensor_rates(scratch)
