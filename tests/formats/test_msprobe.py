@@ -74,6 +74,29 @@ def test_every_tensor_of_a_record_has_a_slot_and_a_label(folder):
     assert (records.rows["flags"] & table.REQUIRES_GRAD).nonzero()[0].tolist() == [2]
 
 
+@pytest.mark.parametrize("odd", [{"input_args": [3]}, {"input_kwargs": {"a": {"b": {}}}}, {"note": "x"}])
+def test_a_record_of_an_unusual_form_gives_the_same_rows(folder, odd):
+    record = {"input": [None, [probed(nan, -inf, requires_grad=True)]], "output": [probed(shape=()), {"type": "int"}]}
+    usual = read(folder, {"Torch.a.0.backward": record})
+    folder.write(FILE, dump_json({"Torch.a.0.backward": record | odd}))
+    assert folder.anew().read().rows.tobytes() == usual.rows.tobytes()
+    assert len(usual.rows) == 2
+
+
+@pytest.mark.parametrize("shape", [None, 3, "ab", [2, None], [[2]], [2.0]])
+def test_a_tensor_without_a_plain_shape_keeps_its_statistics(folder, shape):
+    (known,) = folder.statistics(read(folder, {"Torch.a.0.forward": {"output": [probed() | {"shape": shape}]}}))
+    assert (known.shape, known.count, known.max) == ((-1,), None, 1.5)
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 2, 3, 7, 50])
+def test_bare_words_are_found_wherever_the_file_is_cut_into_pieces(folder, monkeypatch, piece_bytes):
+    whole = read(folder, {"Torch.NaN.0.forward": call(probed(nan, -inf, nan, inf), probed(inf))})
+    monkeypatch.setattr(msprobe_json, "_PIECE_BYTES", piece_bytes)
+    assert folder.anew().read().rows.tobytes() == whole.rows.tobytes()
+    assert len(whole.rows) > 1
+
+
 def test_level_debug(folder):
     folder.write("debug.json", dump_json({"x.0.debug": [probed(nan, nan), 3], "x_grad.0.debug": None}))
     assert [(t.op_type, t.node, t.label) for t in folder.tensors(folder.read())] == [("x", "x.0.debug", "output.0")]

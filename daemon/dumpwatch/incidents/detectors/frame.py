@@ -67,11 +67,9 @@ class Index:
         if known == len(tensors) and len(self.half) == len(layouts):
             return
         if known < len(tensors):
-            new = [
-                number
-                for number, tensor in enumerate(tensors[known:], known)
-                if plain(tensor.op_type) in RECTIFIERS and is_result(graph, number)
-            ]
+            op_types = [tensor.op_type for tensor in tensors[known:]]
+            wanted = {op_type for op_type in set(op_types) if plain(op_type) in RECTIFIERS}
+            new = [at for at, op_type in enumerate(op_types, known) if op_type in wanted and is_result(graph, at)]
             self.rectifiers = np.append(self.rectifiers, new) if new else self.rectifiers
             self.places = np.full(len(tensors) + 1, -1)
         if dtypes := [layout.dtype for layout in layouts[len(self.half) :]]:

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import sys
-from itertools import count, repeat, starmap
+from itertools import compress, count, repeat, starmap
 from operator import attrgetter, lt
 from typing import Any, BinaryIO
 
@@ -31,7 +31,7 @@ MAX_LABEL_LENGTH = 1000
 # these words before a comma or a bracket, and in any other string the digits do no harm.
 _NAN, _INFINITY = 1.6180339887498947e200, 1.4142135623730951e200
 _BARE = [
-    (re.compile(word + rb"(?=\s*[,\]}])"), b"%r" % number)
+    (word[:1], re.compile(word + rb"(?=\s*[,\]}])"), b"%r" % number)
     for word, number in ((b"NaN", _NAN), (b"Infinity", _INFINITY))
 ]
 
@@ -102,8 +102,9 @@ def load(file: BinaryIO, size: int = MAX_BYTES) -> bytearray:
 
 
 def _without_bare_words(piece: bytes) -> bytes:
-    for word, number in _BARE:
-        piece = word.sub(number, piece)
+    for initial, word, number in _BARE:
+        if initial in piece:  # one letter is found many times faster than a word
+            piece = word.sub(number, piece)
     return piece
 
 
@@ -215,7 +216,8 @@ class _Flattener:
         file.data.clear()
 
     def dump(self) -> Dump:
-        files = {row: name for row, name in enumerate(self._columns["data_name"]) if type(name) is str}
+        names = self._columns["data_name"]
+        files = {row: name for row, name in compress(enumerate(names), names) if type(name) is str}
         return Dump(self._calls, self._rows(), files, list(self._gradients), self._returned)
 
     def _add_call(self, name: str, record: dict[str, Any]) -> None:

@@ -87,7 +87,7 @@ def infer(rows: Rows, calls: Calls) -> Inference:
 
 def _mark_buffers(step: RecordedStep) -> None:
     step.marks[step.output & (step.traits & operators.ALLOCATES != 0)] |= LEFTOVER
-    distributed, overwrites = step.named(is_distributed), (step.traits & operators.OVERWRITES).tolist()
+    distributed = step.named(is_distributed)
     for at in np.flatnonzero(distributed).tolist():
         tensor, name = step.tensors[at], step.name(at)
         first = tensor.label.startswith(("input_args.0", "input_kwargs.output", "input_kwargs.tensor_list"))
@@ -96,10 +96,9 @@ def _mark_buffers(step: RecordedStep) -> None:
             into = tensor.label.startswith(("input_args.1", "input_kwargs.gather_list"))
         if name == "irecv" or (tensor.io == "input" and into and _RECEIVES.fullmatch(name)):
             step.marks[at] |= LEFTOVER
-    for at in np.flatnonzero(~distributed & ~step.output).tolist():
-        label = step.tensors[at].label
-        if label == "input_kwargs.out" or (label == "input_args.0" and overwrites[at]):
-            step.marks[at] |= LEFTOVER
+    labels = np.fromiter((tensor.label for tensor in step.tensors), object)
+    overwritten = (labels == "input_args.0") & (step.traits & operators.OVERWRITES != 0)
+    step.marks[~distributed & (overwritten | (labels == "input_kwargs.out"))] |= LEFTOVER
 
 
 def _mark_statistics(step: RecordedStep) -> None:

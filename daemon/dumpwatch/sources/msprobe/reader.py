@@ -106,7 +106,7 @@ class MsprobeReader:
             return
         dump = dump_json.parse(self._content(path), self._catalog)
         self._problem = None
-        self._calls, self._listed = dump.calls, set(filter(None, dump.files.values()))
+        self._calls, self._listed = dump.calls, set(dump.files.values())
         identities = _identify(dump)
         mark = _mark(dump.rows[: dump.returned], self._catalog)
         generation = mark or self._generation
