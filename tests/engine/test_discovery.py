@@ -7,7 +7,7 @@ import pytest
 
 from dumpwatch import config
 from dumpwatch.engine import run
-from dumpwatch.engine.discovery import backlog, folder, scanner
+from dumpwatch.engine.discovery import backlog, folder, frontier
 from dumpwatch.runs import finished
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
@@ -191,7 +191,7 @@ def test_memory_and_idle_work_do_not_grow_with_the_run(dump, live):
     live.settle()
     live.restart()
     live.settle()
-    assert len(live.engine.scanner.hot) <= 6 + scanner.RECENT
+    assert len(live.engine.scanner.hot) <= 6 + frontier.RECENT
     assert live.status.checked.tensors == 300
 
 

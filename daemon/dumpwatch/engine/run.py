@@ -20,7 +20,7 @@ from dumpwatch.model import Incident, RankStatus, RunStatus, Trends
 from dumpwatch.pipeline import PipelineStatus
 from dumpwatch.roles import Fact
 from dumpwatch.sources import known, lookup
-from dumpwatch.sources.paths import Parts, parts_of
+from dumpwatch.sources.paths import Parts
 from dumpwatch.store import Database, RunStore
 from dumpwatch.store.schema import RankTotals
 from dumpwatch.tensorfiles import measure as measuring
@@ -306,16 +306,10 @@ class Engine:
         self._rank_status[rank.number] = status.of_rank(rank, self._judge.trends(rank.number, latest.execution))
         # A job that starts again returns first to where it began, the first time or the last.
         firsts = (*rank.stints[0].heads[0].folders, *rank.stints[-1].heads[0].folders)
-        scanner.pin(rank.number, firsts, latest.folders, latest.iteration)
+        scanner.frontier.pin(rank.number, firsts, latest.folders, latest.iteration)
 
     def _missing(self, folders: Iterable[bytes]) -> int:
-        hot = self.scanner.hot
-        return sum(
-            len(folder.troubles.keys() | folder.cursor.flaws.keys())
-            if (folder := hot.get(parts_of(key)))
-            else len(self.scanner.flaws.get(key, ()))
-            for key in folders
-        )
+        return sum(map(self.scanner.count_missing, folders))
 
     def _record(self, incidents: tuple[Incident, ...]) -> None:
         if incidents is self._incidents:

@@ -141,7 +141,7 @@ class LiveRun:
         if not empty:
             problem = find_run.explain_loose(path, near, self._engine.has_logs) or find_run.blind_spot(path, empty)
             return (problem, False) if problem else None
-        if near or (not has_files and len(hot) == 1 and hot[()].has_entries):
+        if near or (not has_files and len(hot) == 1 and hot[()].branches.has_entries):
             return find_run.explain_empty(path, near), False
         waiting = "; ".join(filter(None, ["waiting for the first tensor", find_run.blind_spot(path, empty)]))
         return None if has_files else (waiting, True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery import cursors
+from dumpwatch.engine.discovery.branches import Branches
 from dumpwatch.engine.discovery.listing import Listing
 from dumpwatch.engine.discovery.segments import Segment, cut, cut_stretch, position
 from dumpwatch.engine.discovery.skimming import HitsIn, Skimmer
@@ -18,7 +19,7 @@ from dumpwatch.errors import printable
 from dumpwatch.files import Problem, folder_stamp, stamp_if_there
 from dumpwatch.sources import layouts
 from dumpwatch.sources.folder import FolderReader
-from dumpwatch.sources.paths import COUNTED, Parts, key_of, path_of
+from dumpwatch.sources.paths import Parts, key_of, path_of
 from dumpwatch.sources.records import Records
 from dumpwatch.sources.source import Place
 from dumpwatch.sources.strays import Strays
@@ -58,10 +59,8 @@ class Folder:
         self.cursor = cursor
         self.known = False
         """Whether it has ever been listed."""
-        self.children: set[str] = set()
-        """The entries that were last seen, but for those that the listing leaves out."""
         self.unlisted = False
-        """Whether `children` has yet to be filled."""
+        """Whether its `branches` have yet to be found."""
         self.queued = 0
         """Records that were handed out and have not been reported on."""
         self.waiting: list[Segment] = []
@@ -91,6 +90,7 @@ class Folder:
         self._progress = progress
         self._reader: FolderReader | None = None
         self._listing = Listing(self.path)
+        self.branches = Branches(parts, self._listing)
         self._names: set[str] = set()
         self.reported: set[bytes] = set()
         """The files that the reader itself finds fault with, and the `strays`."""
@@ -168,28 +168,6 @@ class Folder:
             self.start_over()
             return self._listing.names(now, surely=True)
         return names
-
-    def find_branches(self, names: list[str]) -> tuple[list[Parts], list[str]]:
-        """The folders that have come or gone below it, and the names that are left to read."""
-        before, self.children = self.children, set(names)
-        below = layouts.branches(self.parts, (before ^ self.children) | self._listing.take_vanished_folders())
-        if self._listing.is_worth_omitting(len(names)):
-            branches = layouts.branches(self.parts, set(filter(COUNTED.fullmatch, names)))
-            counted = {name for *_, name in branches if not self.place or os.path.isdir(f"{self.path}/{name}")}
-            self._listing.omit_folders(counted)
-            self.children -= counted
-            self._names -= counted
-            names = [name for name in names if name not in counted]
-        return below, names
-
-    def forget_branch(self, name: str) -> None:
-        """It counts as new if it comes back."""
-        self.children.discard(name)
-        self._listing.forget_folder(name)
-
-    @property
-    def has_entries(self) -> bool:
-        return bool(self.children) or self._listing.omits
 
     def name_of(self, file: str) -> bytes:
         return os.fsencode(file.removeprefix(self.path).lstrip("/"))

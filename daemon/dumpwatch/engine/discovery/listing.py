@@ -24,7 +24,7 @@ class Listing:
     def __init__(self, path: str) -> None:
         self.has_lost = False
         """Whether a file that is left out has vanished."""
-        self._path = path
+        self.path = path
         self._omitted: set[str] = set()
         self._folders: set[str] = set()
         """Subfolders that are left out. They are read in their own right, so it is no loss if one vanishes."""
@@ -64,10 +64,10 @@ class Listing:
         """`surely` trusts no events. Raises OSError."""
         if not self.omits:
             self._list_at = 0.0
-            return os.listdir(self._path)
+            return os.listdir(self.path)
         added = self._added()
         if added is None or surely or now >= self._list_at:
-            names = os.listdir(self._path)
+            names = os.listdir(self.path)
             self._rest = self._not_omitted(names)
             if len(names) - len(self._rest) < len(self._omitted) + len(self._folders):
                 present = set(names)
@@ -84,7 +84,7 @@ class Listing:
 
     def _added(self) -> list[str] | None:
         """The names that have come since the last call, or None if the events do not account for all that changed."""
-        before, self._stamp = self._stamp, folder_stamp(os.fsencode(self._path), ())
+        before, self._stamp = self._stamp, folder_stamp(os.fsencode(self.path), ())
         if self._inotify is None or before[:1] != self._stamp[:1]:
             self._watch()
             return None
@@ -102,5 +102,5 @@ class Listing:
             inotify = INotify(nonblocking=True, closefd=False)
             _WATCHERS.add(inotify)
             weakref.finalize(inotify, os.close, inotify.fileno())
-            inotify.add_watch(self._path, _ADDED | flags.DELETE | flags.MOVED_FROM)
+            inotify.add_watch(self.path, _ADDED | flags.DELETE | flags.MOVED_FROM)
             self._inotify = inotify

@@ -9,12 +9,12 @@ import contextlib
 import errno
 import logging
 import os
-from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 from dumpwatch.clock import Clock
 from dumpwatch.engine.discovery.backlog import Backlog
 from dumpwatch.engine.discovery.folder import ITSELF, Folder
+from dumpwatch.engine.discovery.frontier import Frontier, is_trunk
 from dumpwatch.engine.discovery.segments import Segment
 from dumpwatch.engine.discovery.skimming import HitsIn
 from dumpwatch.engine.discovery.sweep import Sweep
@@ -27,8 +27,6 @@ from dumpwatch.store.schema import Cursor, Flaw
 
 log = logging.getLogger(__name__)
 
-RECENT = 4
-"""So many of each rank's folders stay hot after they last changed."""
 GRACE_SECONDS = 1.0
 """How long a short file may stand still after the writer has moved on. Copying tools write several at once."""
 
@@ -61,8 +59,7 @@ class Scanner:
         self._within = within
         self._finished = finished
         self._todo: list[Parts] = []
-        self._recent: dict[int | None, OrderedDict[Parts, None]] = {}
-        self._pinned: dict[int, set[Parts]] = {}
+        self.frontier = Frontier()
         self._sweep = Sweep(root, store)
         self._forgotten: set[Parts] = set()
         self._touched: set[Folder] = set()
@@ -134,6 +131,12 @@ class Scanner:
         folder = self.hot.get(parts_of(key))
         return folder is None or (not (folder.queued or folder.troubles) and folder.is_as_seen())
 
+    def count_missing(self, key: bytes) -> int:
+        """How many of a folder's files are unreadable or still being written."""
+        if (folder := self.hot.get(parts_of(key))) is None:
+            return len(self.flaws.get(key, ()))
+        return len(folder.troubles.keys() | folder.cursor.flaws.keys()) if folder.troubles else len(folder.cursor.flaws)
+
     def exists(self, key: bytes) -> bool:
         return os.path.exists(os.path.join(os.fsencode(self.root), key))
 
@@ -144,15 +147,6 @@ class Scanner:
         if cursor and old in cursor.executions:
             cursor.executions = tuple(new if each == old else each for each in cursor.executions)
             self._store.put_cursor(key, cursor)
-
-    def pin(self, rank: int, first: Iterable[bytes], current: Iterable[bytes], iteration: int) -> None:
-        """Keep hot the folders that a restart would reuse first, and those that follow the current ones."""
-        folders = list(map(parts_of, current))
-        self._pinned[rank] = {
-            *map(parts_of, first),
-            *folders,
-            *(layouts.successor(each, iteration) for each in folders),
-        }
 
     def has_moved_on(self, segment: Segment) -> bool:
         """Whether a record later than the segment's last has been found."""
@@ -179,7 +173,7 @@ class Scanner:
 
     def save(self, cool: bool) -> None:
         """Queue the cursors that changed. Straight after a scan, idle folders may go cold."""
-        keep = self._wanted() if cool else set()
+        keep = self.frontier.folders if cool else set()
         for folder in [*self.hot.values()] if cool else self._touched:
             if self.hot.get(folder.parts) is not folder:
                 continue
@@ -207,25 +201,15 @@ class Scanner:
         self._forgotten.clear()
 
     def _cools(self, folder: Folder) -> bool:
-        if self._is_trunk(folder.parts):
+        if is_trunk(folder.parts):
             return False
         if not folder.final:
             self._list(folder, final=True)
         return not folder.busy and folder.compact(*self._began)
 
-    def _is_trunk(self, parts: Parts) -> bool:
-        """The root, and the few folders between a rank's and its iterations."""
-        return not parts or (
-            len(parts) < 4 and layouts.rank_of(parts[:1]) is not None and not layouts.is_iteration(parts)
-        )
-
-    def _wanted(self) -> set[Parts]:
-        groups = (*self._recent.values(), *self._pinned.values())
-        return {parts[:depth] for group in groups for parts in group for depth in range(len(parts) + 1)}
-
     def _begin(self) -> None:
         self._began = self._now, self._clock.wall_ns()
-        due = {(), *self.hot, *self._wanted()}
+        due = {(), *self.hot, *self.frontier.folders}
         if self.scans and not self.problem:
             due.update(self._sweep.due(self._now, self.flaws, self.found_at))
         # The stack is emptied from its end: parents come before their children, and old iterations before new.
@@ -277,7 +261,7 @@ class Scanner:
         cursor = None if self._finished else self._store.cursor(key_of(parts))
         folder = Folder(self.root, parts, cursor or Cursor(), self._store.catalog, self._store.progress)
         folder.known = cursor is not None
-        folder.unlisted = self._is_trunk(parts) or (not self.scans and layouts.leads_on(parts))
+        folder.unlisted = is_trunk(parts) or (not self.scans and layouts.leads_on(parts))
         return folder
 
     def _is_ours(self, rank: int | None) -> bool:
@@ -309,7 +293,7 @@ class Scanner:
         if not folder.parts:
             self.problem, self.blocked = None, False
         if layouts.leads_on(folder.parts):
-            below, names = folder.find_branches(names)
+            below, names = folder.branches.take(names)
             self._branch(folder, below)
         segments = []
         is_inside = len(folder.parts) >= len(self._within)
@@ -338,21 +322,15 @@ class Scanner:
         self._keep_hot(folder)
 
     def _keep_hot(self, folder: Folder) -> None:
-        if not self._is_trunk(folder.parts):
+        if not is_trunk(folder.parts):
             folder.known = True
-            recent = self._recent.setdefault(layouts.rank_of(folder.parts), OrderedDict())
-            recent[folder.parts] = None
-            recent.move_to_end(folder.parts)
-            if len(recent) > RECENT:
-                recent.popitem(last=False)
+            self.frontier.note_change(folder.parts)
 
     def _branch(self, folder: Folder, below: list[Parts]) -> None:
-        below.sort(key=_by_number, reverse=True)
+        below.sort(key=lambda parts: (len(parts[-1]), parts[-1]), reverse=True)
         if 1 < len(below) < 1000 and any((place := layouts.locate(parts)) and place.worker for parts in below):
             # Process ids wrap round, so only the time tells which start of the job came first.
             below.sort(key=lambda parts: (stamp_if_there(os.path.join(self.root, *parts)) or ())[2:3], reverse=True)
-        if self._finished:
-            folder.children = set()
         self._todo += below
 
     def _fail(self, folder: Folder, error: OSError) -> None:
@@ -385,9 +363,9 @@ class Scanner:
         self.backlog.discard(folder)
         was_hot = self.hot.pop(folder.parts, None) is not None
         if parent := self.hot.get(folder.parts[:-1]):
-            parent.forget_branch(folder.parts[-1])
+            parent.branches.forget(folder.parts[-1])
         # A run or rank that was moved away or unmounted may come back, and must not be counted twice.
-        anchor = folder.parts[:1] if self._is_trunk(folder.parts[:1]) else ()
+        anchor = folder.parts[:1] if is_trunk(folder.parts[:1]) else ()
         if folder.known and _holds_something(os.path.join(self.root, *anchor)):
             self._store.drop_cursors(folder.key)
             self._forgotten.add(folder.parts)
