@@ -120,6 +120,14 @@ def test_a_loss_of_zero_with_no_norm_may_be_a_hidden_nan(judge):
     assert "not finite as 0" in found.reason
 
 
+@pytest.mark.parametrize("has_norm", [True, False])
+def test_the_first_logged_loss_of_zero_that_passes_is_noted(judge, has_norm):
+    sound = ~np.isin(STEPS, (800, 1200))
+    (found,) = judge(LOSS * sound, **({"grad_norm": NORM * sound} if has_norm else {}))
+    assert gist([found]) == [("collapse", "info", "closed", 800)]
+    assert "exactly 0 in iteration 800" in found.summary and "not finite as 0" in found.reason
+
+
 def test_a_loss_that_converges_to_zero_does_not_warn(judge):
     loss = np.maximum(1 - STEPS / 700, 0)
     assert gist(judge(loss, grad_norm=NORM * (loss > 0))) == [("collapse", "info", "open", 700)]

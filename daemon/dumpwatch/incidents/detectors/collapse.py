@@ -37,7 +37,8 @@ class Collapse(Detector[CollapseLimits, CollapseState]):
             state.curves = Zeros()
         state.resumes_after = None
         for found in state.curves.advance(iterations, losses, norms, self.limits.patience):
-            if (tensor := _subject(frame, found)) is None:
+            # Any other source would show a NaN as what it is.
+            if (tensor := _subject(frame, found)) is None or not (found.confirmed or frame.parts.logged):
                 continue
             finding = frame.finding_of(
                 "collapse",
@@ -48,7 +49,7 @@ class Collapse(Detector[CollapseLimits, CollapseState]):
                 last_iteration=found.last,
                 recovered_iteration=found.recovered,
                 hits=found.points,
-                severity="info" if found.has_converged else "warning",
+                severity="info" if found.has_converged or not found.confirmed else "warning",
                 reason=_reason(frame, found),
             )
             state.put(-1 if state.is_open else None, finding if found.recovered is None else finding.closed())
@@ -70,10 +71,13 @@ def _subject(frame: Frame, found: zeros.Collapse) -> int | None:
 def _reason(frame: Frame, found: zeros.Collapse) -> str | None:
     if found.has_converged:
         return "The loss had fallen nearly to 0 before, so the model may just have learnt all its data."
-    return _HIDDEN_NAN if frame.parts.logged and not found.of_gradients else None
+    return _HIDDEN_NAN if frame.parts.logged and not (found.of_gradients and found.confirmed) else None
 
 
 def _summary(found: zeros.Collapse) -> str:
     before = "" if math.isnan(found.before) else f", after {found.before:.3g}"
     subject = "gradient norm" if found.of_gradients else "loss"
-    return f"The {subject} was exactly 0 from iteration {found.onset} to {found.last}{before}."
+    when = f"from iteration {found.onset} to {found.last}" if found.last > found.onset else f"in iteration {found.last}"
+    too = ", and so was the loss" if found.of_gradients and not found.confirmed else ""
+    hint = "" if found.confirmed else " Some trainers log a NaN loss that way."
+    return f"The {subject} was exactly 0 {when}{before}{too}.{hint}"

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dumpwatch import table
 from dumpwatch.findings import Family, Finding
+from dumpwatch.incidents.detectors.curves.zeros import FAR_FROM_ZERO
 from dumpwatch.incidents.non_finite.faults import LASTING_LOSSES
 from dumpwatch.incidents.non_finite.look import Look
 from dumpwatch.incidents.non_finite.scaler import DESCENT_STEPS, PERSISTENT_STEPS
@@ -15,9 +16,6 @@ from dumpwatch.incidents.non_finite.summary import SEVERITY
 from dumpwatch.incidents.rank_memory import BadCurves
 from dumpwatch.model import Incident
 from dumpwatch.roles import DERIVATIVE, IS_EVALUATION_LOSS, IS_LOSS, IS_SCALE
-
-LEAST_LOSS = 0.01
-"""A smaller loss, such as a policy's, may be rounded to 0."""
 
 _RULE = "logged_curves"
 _TRACE = "To learn which operator it began at, run these steps again under `dumpwatch capture`."
@@ -61,7 +59,7 @@ def _follow_curves(look: Look, loss: _Number | None, norm: _Number | None, evalu
     memory, iteration = look.memory, look.step.iteration
     past = memory.logged
     # The Trainer puts the mean of the other steps in the place of a NaN, and with no other steps that is 0.
-    is_hidden = bool(loss and loss.value == 0 and norm and norm.is_bad and past.loss >= LEAST_LOSS)
+    is_hidden = bool(loss and loss.value == 0 and norm and norm.is_bad and past.loss >= FAR_FROM_ZERO)
     bad_loss, bad_norm = bool(loss and loss.is_bad) or is_hidden, bool(norm and norm.is_bad)
     if bad_loss or bad_norm:
         first = loss if loss and loss.is_bad else norm

@@ -7,6 +7,8 @@ from msgspec import Struct
 CONVERGED = 0.05
 """A loss that has fallen to this share of its start may well reach 0, as a hinge loss does."""
 LEAST_LOSSES = 3
+FAR_FROM_ZERO = 0.01
+"""A smaller loss may be rounded to 0."""
 HABIT = 4
 """A run that has come back from zeros before, as policies do, may stay there for so many times as long."""
 
@@ -20,6 +22,8 @@ class Collapse(Struct, kw_only=True):
     before: float
     """The last value that was not 0, or NaN."""
     has_converged: bool = False
+    is_blank: bool = False
+    """The loss was 0 too, out of the blue. That is worth a word even if it passes."""
     confirmed: bool = False
     recovered: int | None = None
 
@@ -67,6 +71,9 @@ class Zeros(Struct, kw_only=True):
         )
         self.zeros, zeros.last, zeros.points = zeros, iteration, zeros.points + 1
         zeros.has_converged = loss == 0 and self.least_loss > 0 and self.loss < CONVERGED * self.start
+        if zeros.points == 1:
+            is_novel = not self.longest and self.losses >= LEAST_LOSSES and self.least_loss > 0
+            zeros.is_blank = loss == 0 and self.loss >= FAR_FROM_ZERO and is_novel
         zeros.confirmed |= zeros.points >= patience + HABIT * self.longest and self._is_a_fault(zeros, loss)
 
     def _is_a_fault(self, zeros: Collapse, loss: float) -> bool:
@@ -77,4 +84,4 @@ class Zeros(Struct, kw_only=True):
 
     def _end(self, zeros: Collapse, iteration: int, ended: list[Collapse]) -> None:
         self.zeros, self.longest, zeros.recovered = None, max(self.longest, zeros.points), iteration
-        ended += [zeros] if zeros.confirmed else []
+        ended += [zeros] if zeros.confirmed or zeros.is_blank else []
