@@ -21,7 +21,7 @@ import sys, msgspec, numpy
 class File(msgspec.Struct):
     data: dict[str, msgspec.Raw]
 with open(sys.argv[1], "rb") as file:
-    records = msgspec.json.decode(file.read().replace(b"Infinity", b"1e300"), type=File).data
+    records = msgspec.json.decode(file.read().replace(b"Infinity", b"1e200"), type=File).data
 for record in records.values():
     msgspec.json.decode(record)
 """
