@@ -21,6 +21,7 @@ def run(scratch: Path) -> Iterator[Result]:
 
 
 def of_stream(root: Path, source) -> Iterator[Result]:
+    root.mkdir()
     job = source(root / "killed")
     counted = kill_at_random(job, root / "killed-state", STREAM_KILLS, seed=2)
     work = f"{root.name}: `kill -9` at {STREAM_KILLS} random moments"

@@ -9,6 +9,7 @@ from dumpwatch import config
 from dumpwatch.engine import run
 from dumpwatch.engine.discovery import backlog, folder, frontier
 from dumpwatch.runs import finished
+from tests.support import dump_files
 from tests.support.kit import Dump, npy
 from tests.support.live import Live, checked, findings
 
@@ -328,3 +329,18 @@ def test_a_wide_step_that_has_settled_is_forgotten_and_still_counted_once(dump, 
     assert not any(each.cursor.identities for each in live.engine.scanner.hot.values())
     dump.write(1, "Add-op4", [1.0])
     assert live.settle().checked.tensors == 7
+
+
+def test_rows_do_not_pile_up_in_memory_while_the_next_scan_is_put_off(dump, live, monkeypatch):
+    for iteration in range(12):
+        (step := dump.root / f"rank_0/Net/0/{iteration}").mkdir(parents=True)
+        lines = (dump_files.statistic_line(f"Add-op{n}", iteration * 1000 + n, "1,-1,9") for n in range(100))
+        (step / "statistic.csv").write_text(dump_files.DEFAULT_HEADER + "".join(lines))
+    monkeypatch.setattr(run, "MAX_BATCH", 50)
+    monkeypatch.setattr(run, "MAX_ROWS_AT_HAND", 100)
+    scan = live.engine.scanner.scan
+    monkeypatch.setattr(live.engine.scanner, "scan", lambda *more: (scan(*more), live.clock.advance(1)))
+    held = []
+    while live.run.poll():
+        held.append(live.engine.ranks[0].contents.held)
+    assert live.status.checked.tensors == 1200 and max(held) <= 300

@@ -258,6 +258,8 @@ class Engine:
             if room > 0:
                 room -= rank.unsettled
                 self._advance_rank(rank, rank.number in quiet)
+                if rank.unjudged > MAX_ROWS_AT_HAND // 4:
+                    self._scan_at = 0.0  # only a scan can show that a step is over, and those behind it pile up
             else:
                 rank.due, self._waiting[rank.number] = True, len(self._waiting)
                 rank.save()
