@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import linecache
 import struct
@@ -81,7 +82,7 @@ class Encoder:
         """With numbers in the place of keys and stacks."""
         if name == "stack":
             if value not in self._stacks:
-                lines = [(path, line, linecache.getline(path, line).strip()[:MAX_CODE]) for path, line in value]
+                lines = [(path, line, _code_at(path, line)) for path, line in value]
                 self._number(self._stacks, value, "stacks", lines)
             return self._stacks[value]
         if name == "feeders":
@@ -96,6 +97,22 @@ class Encoder:
             numbers[identity] = len(numbers)
             self._new.setdefault(table, []).append(declaration)
         return numbers[identity]
+
+
+@functools.lru_cache(4096)
+def _code_at(path: str, line: int) -> str:
+    lines = zlib.decompress(_packed_source(path)).split(b"\n", line)
+    return lines[line - 1].decode(errors="replace").strip()[:MAX_CODE] if 0 < line <= len(lines) else ""
+
+
+@functools.lru_cache(1024)
+def _packed_source(path: str) -> bytes:
+    """As it was when it was first read, since the user may edit it later. Unpacked, libraries take megabytes."""
+    was_cached = path in linecache.cache
+    source = "".join(linecache.getlines(path))
+    if not was_cached:
+        linecache.cache.pop(path, None)
+    return zlib.compress(source.encode(errors="replace"), 1)
 
 
 def _little_endian(values: array[float]) -> bytes:
