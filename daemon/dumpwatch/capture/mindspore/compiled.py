@@ -42,6 +42,7 @@ class Graph(NamedTuple):
     """Those whose updates it makes."""
     changing: list[Tensor]
     """The other parameters that it may change."""
+    changing_bytes: int
     scale: Tensor | None
 
     @staticmethod
@@ -50,7 +51,8 @@ class Graph(NamedTuple):
         inside = [e for e in optimizers if not ids.isdisjoint(e.own) and not ids.isdisjoint(map(id, e.weights))]
         others = [each for each in parameters if all(id(each) not in optimizer.own for optimizer in inside)]
         scale = next((each for each in others if each.name.endswith(_SCALES) and each.size == 1), None)
-        return Graph(inside, [each for each in others if each.requires_grad or each.size <= SMALL], scale)
+        changing = [each for each in others if each.requires_grad or each.size <= SMALL]
+        return Graph(inside, changing, sum(each._nbytes for each in changing), scale)
 
 
 def loss_in(result: Any) -> list[Tensor]:
@@ -122,8 +124,9 @@ class CompiledStep:
         loop.note_modes()
         loop.ledger.note_initial_weights(True)
         self._inquiry.needs_graph = False
-        if loop.iterations.is_chosen or (not self._inquiry.is_ruined and _is_cheap(graph.changing)):
-            call.kept = [(each, measure.copy_of(each)) for each in graph.changing if measure.is_readable(each)]
+        if loop.iterations.is_chosen or (not self._inquiry.is_ruined and _is_cheap(graph.changing_bytes)):
+            readable = list(filter(measure.is_readable, graph.changing))
+            call.kept = list(zip(readable, measure.copies_of(readable)))
         groups = [(each, loop.weights.group_of(each)) for each in graph.optimizers]
         self._updates = [(each, loop.begin_update(each, group)) for each, group in groups if group and group.names]
         self._before = self._numbers("before")
@@ -219,7 +222,7 @@ class CompiledStep:
         return trace
 
 
-def _is_cheap(tensors: list[Tensor]) -> bool:
+def _is_cheap(copied_bytes: int) -> bool:
     """From an accelerator, the copy would also be a transfer in every step."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    return measure.is_on_host() and sum(each._nbytes for each in tensors) <= KEPT_SHARE * peak
+    return measure.is_on_host() and copied_bytes <= KEPT_SHARE * peak

@@ -20,6 +20,7 @@ from ..stacks import Stacks
 STACKS = Stacks(str(mindspore.__path__[0]))
 
 _ABSENT = object()
+_CONTEXT, _DEVICE_TARGET = MSContext.get_instance(), ms_ctx_param.device_target
 
 
 class JobsError(BaseException):
@@ -27,13 +28,13 @@ class JobsError(BaseException):
 
 
 def has_no_device() -> bool:
-    return bool(MSContext.get_instance().get_param(ms_ctx_param.device_target) == "CPU")
+    return bool(_CONTEXT.get_param(_DEVICE_TARGET) == "CPU")
 
 
 def wait() -> None:
     """For the job's own operators. An error of one of them is the job's to hear."""
     try:
-        _pynative_executor.sync()
+        _pynative_executor._executor.sync()
     except Exception as error:
         raise JobsError(error) from None
 

@@ -187,7 +187,9 @@ class Loop:
         self, call: Call, roots: list[Tensor], weights: Sequence[Tensor], gradients: Sequence[Any]
     ) -> Pass:
         self._offer(weights, gradients)
-        groups = [each for each in self.weights.groups if any(id(e) in measure.GRADIENTS for e in each.tensors)]
+        groups = [
+            each for each in self.weights.groups if not measure.GRADIENTS.keys().isdisjoint(map(id, each.tensors))
+        ]
         losses, scale = measure.means(roots), call.scale
         if call.derivative and (sense := measure.first_floating(call.derivative.sense)) is not None:
             # Here the gradients are scaled, and the loss is not.

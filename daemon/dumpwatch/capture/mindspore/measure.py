@@ -17,6 +17,7 @@ from typing import Any
 import mindspore
 import numpy as np
 from mindspore import ops
+from mindspore._c_expression import TensorPy
 from mindspore.graph.api import _no_grad, _pynative_executor
 
 from ..format import NOT_MEASURED, UNKNOWN
@@ -37,6 +38,8 @@ PIECE = 1 << 16
 # The classes of the types are compared, since comparing the types themselves is slow.
 _FLOAT, _TEXT = type(mindspore.float32), type(mindspore.string)
 _FLOATS = (_FLOAT, type(mindspore.bfloat16))
+_READ_IN_PLACE = {(_FLOAT, 4): np.float32, (type(mindspore.int32), 4): np.int32}
+"""By the class of a type and the size of an element."""
 _tried: set[object] = set()
 
 
@@ -45,7 +48,7 @@ def is_on_host() -> bool:
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, mindspore.Tensor)
+    return mindspore.Tensor in type(value).__mro__  # `isinstance` would run the Python of its metaclass
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -57,12 +60,12 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    return is_tensor(tensor) and type(tensor.dtype) in _FLOATS
+    return is_tensor(tensor) and type(tensor._dtype) in _FLOATS
 
 
 def is_readable(tensor: Tensor) -> bool:
     """To read one that still awaits its initialiser would run that, and draw random numbers out of turn."""
-    return isinstance(tensor, mindspore.Tensor) and tensor.init is None and type(tensor.dtype) is not _TEXT
+    return is_tensor(tensor) and tensor.init is None and type(tensor._dtype) is not _TEXT
 
 
 def first_floating(value: object) -> Tensor | None:
@@ -82,15 +85,17 @@ def elements_of(tensor: Tensor) -> Any:
 
 def _in_place(tensor: Tensor) -> Any:
     """A tenth of the time of `asnumpy`, which counts for hundreds of weights in every step. None if it cannot be."""
-    is_single = type(tensor.dtype) is _FLOAT and tensor._itemsize == 4 and tensor.init is None
-    if is_single and tensor.is_contiguous() and not tensor.storage_offset() and tensor.device == "CPU":
-        return _memory(address, tensor._nbytes) if (address := tensor._data_ptr()) else None
-    return None
+    dtype = _READ_IN_PLACE.get((type(tensor._dtype), tensor._itemsize))
+    if dtype is None or tensor.init is not None or tensor.device != "CPU":
+        return None
+    if not TensorPy.is_contiguous(tensor) or TensorPy.storage_offset(tensor):
+        return None
+    return _memory(address, tensor._nbytes, dtype) if (address := TensorPy._data_ptr(tensor)) else None
 
 
 @functools.lru_cache(4096)
-def _memory(address: int, size: int) -> Any:
-    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.float32)
+def _memory(address: int, size: int, dtype: Any) -> Any:
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype)
 
 
 def _real(values: Any) -> Any:
@@ -147,6 +152,8 @@ def _pieces(values: Any) -> list[Any]:
 
 
 def _each(tensors: Sequence[Tensor], host: Callable[[Any], Any], device: Callable[[Tensor], Any], absent: Any) -> Any:
+    if not tensors:
+        return []
     if not is_on_host():
         return [_on_device(device, each) if is_readable(each) and each.size else absent for each in tensors]
     wait()
@@ -300,15 +307,15 @@ def as_npy(tensor: Tensor, most_bytes: int) -> bytes | None:
     return npy(values.dtype.str, tensor.shape, values.tobytes())
 
 
-def copy_of(tensor: Tensor) -> Any:
+def copies_of(tensors: Sequence[Tensor]) -> list[Any]:
     """In the host's memory, for `overwrite`."""
     wait()
-    return (tensor.asnumpy() if (values := _in_place(tensor)) is None else values).copy()
+    return [(each.asnumpy() if (values := _in_place(each)) is None else values).copy() for each in tensors]
 
 
 def overwrite(tensor: Tensor, copy: Any) -> None:
     """Only if it differs, since nothing may be written into some tensors."""
-    if copy_of(tensor).tobytes() != copy.tobytes():
+    if copies_of([tensor])[0].tobytes() != copy.tobytes():
         with _no_grad():
             ops.assign(tensor, mindspore.Tensor(copy.reshape(tensor.shape), tensor.dtype))
         _pynative_executor.sync()

@@ -182,7 +182,7 @@ class Replay(Tracer):
         # The copy's entry holds the tensor, so no other one gets its address.
         if (key := (tensor._data_ptr(), tensor.shape, tuple(tensor.stride()))) not in self._saved:
             self._saved.add(key)
-            self._undo.append(functools.partial(measure.overwrite, tensor, measure.copy_of(tensor)))
+            self._undo.append(functools.partial(measure.overwrite, tensor, *measure.copies_of([tensor])))
 
     def _hold(self, site: Site, read: list[Tensor]) -> None:
         size = sum(each.nbytes for each in read)
