@@ -103,6 +103,7 @@ def test_a_healthy_step_waits_for_the_device_once_and_no_step_is_lost(job):
                 Behind.finished, Behind.waits = self.number, Behind.waits + 1
 
         torch.cpu.Event = Behind
+        sys.modules["dumpwatch.capture.pytorch.measure"].is_on_host = lambda _: False
         optimizer = torch.optim.Adam((model := Net()).parameters())
         for step, (x, gain, y) in enumerate(batches(16)):
             Behind.waits = 0

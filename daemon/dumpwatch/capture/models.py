@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import itertools
 import types
 import weakref
@@ -16,9 +17,14 @@ REGISTERED = types.SimpleNamespace(weights=0)
 """How often a module's weight has been replaced by another."""
 
 
-def kinds_of(value: object) -> set[str]:
+def kinds_of(value: object) -> frozenset[str]:
     """The names of its classes, which spares importing them."""
-    return {kind.__name__ for kind in type(value).__mro__}
+    return _names_of(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(1024)
+def _names_of(kind: type) -> frozenset[str]:
+    return frozenset(each.__name__ for each in kind.__mro__)
 
 
 def join(path: str, name: str) -> str:

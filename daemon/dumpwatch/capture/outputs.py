@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +46,7 @@ class Outputs:
     def leave(self, result: Any) -> None:
         path, module = self._modules.pop()
         is_block = id(module) in self._blocks
-        if not is_block and not (self._surveys and self._is_leaf(module) and not _passes_on(module.__class__)):
+        if not is_block and not (self._surveys and self._is_leaf(module) and _PASSING.isdisjoint(kinds_of(module))):
             return
         tensor = self._measure.first_floating(result)
         kind = type(module).__name__.removeprefix("FSDP")
@@ -115,8 +114,3 @@ class Outputs:
         self._series[key] = series
         self._found[series] = extremes
         return series
-
-
-@functools.lru_cache(1024)
-def _passes_on(kind: type) -> bool:
-    return any(each.__name__ in _PASSING for each in kind.__mro__)

@@ -49,8 +49,10 @@ class Update:
     def __init__(self, iterations: Iterations, group: Group, cause: Cause) -> None:
         self._iterations, self._step, self.group, self._cause = iterations, iterations.step, group, cause
         self._shows_weights, surveys = iterations.shows_weights, iterations.is_survey
-        self._measure, sampled = group.measure, group.tensors if surveys and not cause.is_past else []
-        self._before = self._measure.samples_of(sampled, SAMPLED_ELEMENTS, group.dtypes is not None)
+        self._measure = group.measure
+        self._before: list[Tensor | None] = []
+        if surveys and not cause.is_past:
+            self._before = self._measure.samples_of(group.tensors, SAMPLED_ELEMENTS, group.dtypes is not None)
         self._numbers: dict[Series, Tensor] = {}
         self._is_measured = self.is_skipped = False
         """Whether a loss scaler has found its gradients bad."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -21,13 +22,14 @@ MAX_KEPT_ITEMS = 64
 CHECKED_CALLS = 8
 
 _OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+_OF_NO_MODULE = {"training": False}
 _ACCELERATORS = ("cuda", "xpu", "npu", "mps")
+_IN_TORCH = vars(torch)
 
 
 def devices_in_use() -> list[str]:
     """The kinds of accelerator that the job has started. Asking about any other would start it."""
-    modules = [(kind, getattr(torch, kind, None)) for kind in _ACCELERATORS]
-    return [kind for kind, module in modules if getattr(module, "is_initialized", bool)()]
+    return [kind for kind in _ACCELERATORS if getattr(_IN_TORCH.get(kind), "is_initialized", bool)()]
 
 
 def torch_generator_state(value: object) -> Undo | None:
@@ -37,8 +39,42 @@ def torch_generator_state(value: object) -> Undo | None:
 
 
 def default_generators(devices: list[str]) -> list[Undo]:
-    backends = [torch, *(getattr(torch, kind) for kind in devices)]
-    return [functools.partial(backend.set_rng_state, backend.get_rng_state()) for backend in backends]
+    undo: list[Undo] = [functools.partial(torch.default_generator.set_state, torch.default_generator.get_state())]
+    for kind in devices:
+        backend = getattr(torch, kind)
+        undo.append(functools.partial(backend.set_rng_state, backend.get_rng_state()))
+    return undo
+
+
+class _Attributes:
+    """Notes the mode of some modules and the attributes that the job gave them, which is quicker than to copy all."""
+
+    def __init__(self, modules: list[Module], left_out: set[tuple[int, str]]) -> None:
+        """`left_out` has places in `modules`, each with the name of an attribute."""
+        self._modules, self._left_out = [weakref.ref(module) for module in modules], left_out
+        self._choose([module.__dict__ for module in modules])
+
+    def _choose(self, spaces: list[dict[str, Any]]) -> None:
+        self._sizes = list(map(len, spaces))
+        chosen = (
+            [name for name in space if name not in _OWN_ATTRIBUTES and (at, name) not in self._left_out]
+            for at, space in enumerate(spaces)
+        )
+        # With a single name, an `itemgetter` would give no tuple.
+        self._names = [("training", *(names or ["training"])) for names in chosen]
+        self._getters = [operator.itemgetter(*names) for names in self._names]
+
+    def note(self) -> Undo:
+        modules = [reference() for reference in self._modules]
+        spaces = [_OF_NO_MODULE if module is None else module.__dict__ for module in modules]
+        if list(map(len, spaces)) != self._sizes:
+            self._choose(spaces)
+        try:
+            values = [get(space) for get, space in zip(self._getters, spaces)]
+        except KeyError:  # one attribute has gone, and another has come
+            self._choose(spaces)
+            values = [get(space) for get, space in zip(self._getters, spaces)]
+        return functools.partial(_set_attributes, modules, self._names, values)
 
 
 class Scope:
@@ -60,8 +96,7 @@ class Scope:
         self.trains = any(each.requires_grad for each in outermost.parameters())
         self._unchecked_calls = CHECKED_CALLS * any(map(_is_custom, modules))
         modules = [module for module in modules if _is_custom(module) or TorchModel.mode_matters(module)]
-        self._noted = [weakref.ref(module) for module in modules]
-        self._large: list[tuple[int, str]] = []
+        large: set[tuple[int, str]] = set()
         self._mutable: list[tuple[weakref.ref[Module], str]] = []
         room = MAX_KEPT_BYTES
         for at, module in enumerate(modules):
@@ -69,11 +104,12 @@ class Scope:
                 if isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter):
                     size = value.nbytes if type(value) is torch.Tensor and value.layout == torch.strided else room + 1
                     if size > room:
-                        self._large.append((at, name))
+                        large.add((at, name))
                     elif self._changes(module, name, value) or name not in module._buffers:
                         room -= size
                 elif _is_small_state(value):
-                    self._mutable.append((self._noted[at], name))
+                    self._mutable.append((weakref.ref(module), name))
+        self._attributes = _Attributes(modules, large)
 
     def _changes(self, module: Module, name: str, tensor: Tensor) -> bool:
         key, now = (id(module), name), (id(tensor), version(tensor))
@@ -94,11 +130,7 @@ class Scope:
 
     def note(self) -> list[Undo]:
         """What brings the modules back to their present state. Every step pays for this."""
-        modules = [reference() for reference in self._noted]
-        spaces: list[dict[str, Any]] = [module.__dict__.copy() if module is not None else {} for module in modules]
-        for at, name in self._large:
-            spaces[at].pop(name, None)
-        undo: list[Undo | None] = [functools.partial(_set_attributes, modules, spaces)]
+        undo: list[Undo | None] = [self._attributes.note()]
         for reference, name in self._mutable:
             if _is_small_state(value := getattr(reference(), "__dict__", {}).get(name)):
                 undo.append(torch_generator_state(value) or container_state(value))
@@ -141,10 +173,10 @@ def _is_small_state(value: object) -> bool:
     return type(value).__name__ in ("Generator", "RandomState", "Random")
 
 
-def _set_attributes(modules: list[Module], spaces: list[dict[str, Any]]) -> None:
-    for module, space in zip(modules, spaces):
+def _set_attributes(modules: list[Module], names: list[tuple[str, ...]], values: list[Any]) -> None:
+    for module, own, noted in zip(modules, names, values):
         if module is not None:
-            vars(module).update(space)
+            vars(module).update(zip(own, noted))
 
 
 class Circumstances:

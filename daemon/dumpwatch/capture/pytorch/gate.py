@@ -158,6 +158,10 @@ class Gate:
 
     def _place(self, wanted: bool) -> None:
         """The mode lies below the job's own, so that they leave in their own order, but above the default device's."""
+        if not _len_torch_function_stack():
+            if wanted:
+                _push_on_torch_function_stack(self._mode)
+            return
         modes: list[Any] = []
         while _len_torch_function_stack():
             if (mode := _pop_torch_function_stack()) is not self._mode:

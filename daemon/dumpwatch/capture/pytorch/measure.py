@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import math
+import operator
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,41 +31,38 @@ _FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 _SINGLE = {torch.float32}
 _NPY = {torch.float16: "<f2", torch.float32: "<f4", torch.float64: "<f8", torch.bool: "|b1", torch.int64: "<i8"}
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_IS_SPARSE, _GRADIENT = operator.attrgetter("is_sparse"), operator.attrgetter("grad")
+
+is_on_host = operator.attrgetter("is_cpu")
 
 
 class unnoticed:
     """What runs inside is hidden from the job's own modes and tensor subclasses."""
 
-    __slots__ = ("_guards",)
+    __slots__ = ("_dispatch", "_functions")
     _entered: ClassVar[list[unnoticed]] = []
 
     def __enter__(self) -> None:
-        self._enter()
+        self._functions, self._dispatch = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        self._functions.__enter__()
+        self._dispatch.__enter__()
         self._entered.append(self)
 
     def __exit__(self, *_: object) -> None:
         self._entered.pop()
-        self._leave()
-
-    def _enter(self) -> None:
-        self._guards = (torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch())
-        for guard in self._guards:
-            guard.__enter__()
-
-    def _leave(self) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+        self._dispatch.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
 
     @classmethod
     @contextlib.contextmanager
     def lifted(cls) -> Iterator[None]:
         """For the job's code, when the capture runs it."""
         innermost = cls._entered[-1]
-        innermost._leave()
+        innermost.__exit__()
         try:
             yield
         finally:
-            innermost._enter()
+            innermost.__enter__()
 
 
 def version(tensor: Tensor) -> int:
@@ -81,11 +79,13 @@ def is_tensor(value: object) -> bool:
 
 
 def first_floating(value: object) -> Tensor | None:
+    if isinstance(value, torch.Tensor):
+        return value if value.is_floating_point() else None
     return next((each for each in TENSORS.find(value) if each.is_floating_point()), None)
 
 
 def gradients_of(weights: Sequence[Tensor]) -> list[Tensor | None]:
-    return [each.grad for each in weights]
+    return list(map(_GRADIENT, weights))
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -132,7 +132,7 @@ def norms(tensors: Sequence[Tensor], dtypes: set[Any] | None = None) -> Sequence
     """
     if not tensors:
         return []
-    if dtypes is None or any([each.is_sparse for each in tensors]):  # noqa: C419  (a list is quicker)
+    if dtypes is None or any(map(_IS_SPARSE, tensors)):
         tensors = [elements_of(each) for each in tensors]
         if any(each is None or each.dtype not in _FLOATS for each in tensors):
             return [torch.tensor(-2.0) if each is None else torch.linalg.vector_norm(_wide(each)) for each in tensors]
@@ -154,10 +154,10 @@ def sample_of(tensor: Tensor, most: int) -> Tensor:
     """Evenly spread elements. The distance between them is odd, so that they do not all lie in one column."""
     count = tensor.numel()
     if count <= most:
-        return tensor.reshape(-1)
+        return tensor if tensor.dim() == 1 else tensor.reshape(-1)
     distance = count // most + 1 | 1
     if tensor.is_contiguous():
-        return tensor.view(-1)[::distance]
+        return tensor.as_strided((-(-count // distance),), (distance,))
     return tensor.take(torch.arange(0, count, distance, device=tensor.device))
 
 
@@ -212,18 +212,24 @@ class Transfer:
     """Single numbers on their way from the device, in one copy that does not wait for it."""
 
     def __init__(self, parts: Mapping[Any, Sequence[Tensor]]) -> None:
-        self._lengths = [(name, len(numbers)) for name, numbers in parts.items()]
-        numbers = [*itertools.chain(*parts.values())] or [torch.zeros((), device="cpu")]
+        numbers = [*itertools.chain(*parts.values())]
+        self._parts: dict[Any, array[float]] | None = None
+        if all(map(is_on_host, numbers)):
+            self._parts = {name: array("f", map(torch.Tensor.item, own)) for name, own in parts.items()}
+        else:
+            self._lengths = [(name, len(own)) for name, own in parts.items()]
+            self._send(numbers)
+
+    def _send(self, numbers: list[Tensor]) -> None:
         try:
             stacked = torch.stack(numbers)
         except RuntimeError:  # they lie on several devices
-            first = next((number.device for number in numbers if not number.is_cpu), "cpu")
+            first = next(number.device for number in numbers if not number.is_cpu)
             stacked = torch.stack([number.to(first, non_blocking=True) for number in numbers])
         self._host = stacked.to("cpu", torch.float32, non_blocking=True)
         backend = getattr(torch, stacked.device.type)
         self._event = backend.Event()
         self._event.record(*([backend.current_stream(stacked.device)] if hasattr(backend, "current_stream") else []))
-        self._parts: dict[Any, array[float]] | None = None
 
     @property
     def has_arrived(self) -> bool:
