@@ -17,6 +17,8 @@ from .records import Key, Section, Series, Stack, Step
 MAX_CACHED_FORMS = 256
 MAX_CODE = 200
 
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
+
 
 def frame(kind: bytes, content: bytes) -> bytes:
     return format.FRAME.pack(kind, len(content), zlib.crc32(content)) + content
@@ -34,7 +36,8 @@ class Encoder:
         """By a hash of the form: its number."""
         self._cached: dict[tuple[object, ...], int] = {}
         """The same by the series themselves, which spares an ordinary step all of the above."""
-        self._new: dict[str, list[Any]] = {}
+        self._new: dict[str, list[str]] = {}
+        """By table: the declarations that are yet to be written. As JSON they take a fraction of the memory."""
 
     def encode(self, step: Step) -> tuple[bytes, dict[str, bytes]]:
         """The step's frames, and its tensor files by name."""
@@ -47,7 +50,8 @@ class Encoder:
         content = [format.STEP_HEAD.pack(step.iteration, step.time, len(forms)), struct.pack(f"<{len(forms)}I", *forms)]
         frames = frame(format.STEP, b"".join(content + [_little_endian(section.values) for section in sections]))
         if self._new:
-            frames = frame(format.NAMES, json.dumps(self._new, separators=(",", ":")).encode()) + frames
+            tables = ",".join(f'"{table}":[{",".join(entries)}]' for table, entries in self._new.items())
+            frames = frame(format.NAMES, f"{{{tables}}}".encode()) + frames
             self._new = {}
         return frames, files
 
@@ -63,7 +67,7 @@ class Encoder:
             "layout": [layouts.setdefault((each.dtype, each.shape), len(layouts)) for each in section.series],
             "layouts": list(layouts),
         }
-        number = self._number(self._forms, hash(json.dumps(form)), "forms", form)
+        number = self._number(self._forms, hash(_as_json(form)), "forms", form)
         if len(self._cached) >= MAX_CACHED_FORMS:
             self._cached.clear()
         if section.columns != format.STATISTICS:  # rows that were measured one by one have series of their own
@@ -73,9 +77,10 @@ class Encoder:
     def _declare(self, series: Series) -> int:
         number = self._key(series.key)
         about = {name: self._plain(name, value) for name, value in series.about.items()}
-        if self._descriptions.get(number) != (digest := hash(json.dumps(about))):
-            self._descriptions[number] = digest
-            self._new.setdefault("series", []).append({"key": number, **about})
+        declaration = _as_json({"key": number, **about})
+        if self._descriptions.get(number) != hash(declaration):
+            self._descriptions[number] = hash(declaration)
+            self._new.setdefault("series", []).append(declaration)
         return number
 
     def _plain(self, name: str, value: Any) -> Any:
@@ -95,7 +100,7 @@ class Encoder:
     def _number(self, numbers: dict[Any, int], identity: object, table: str, declaration: object) -> int:
         if identity not in numbers:
             numbers[identity] = len(numbers)
-            self._new.setdefault(table, []).append(declaration)
+            self._new.setdefault(table, []).append(_as_json(declaration))
         return numbers[identity]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import warnings
@@ -57,6 +58,7 @@ class Stacks:
         return stack if len(stack) <= MAX_FRAMES else stack[: MAX_FRAMES - 8] + stack[-8:]
 
 
+@functools.lru_cache(256)
 def place(stack: Stack) -> str:
     """The innermost line in short, as `train.py:41`."""
     return f"{os.path.basename(stack[0][0])}:{stack[0][1]}" if stack else ""

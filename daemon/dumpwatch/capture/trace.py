@@ -72,12 +72,15 @@ class Trace:
         """By the name of a module: the row that its first call returned."""
         self._origins: collections.Counter[bool] = collections.Counter()
         self._kept_bytes = 0
+        self._stacks: dict[Stack, Stack] = {}
+        """The layers of a model run the same lines, and share one copy of them."""
 
     @property
     def is_full(self) -> bool:
         return len(self.rows) >= MAX_ROWS
 
     def site(self, op_type: str, module: str, stack: Stack, marks: tuple[str, ...] = ()) -> Site:
+        stack = self._stacks.setdefault(stack, stack)
         return Site(op_type, self._numbered(f"{module}/{op_type}" if module else op_type), module, stack, marks)
 
     def backward_site(self, forward: Site) -> Site:
