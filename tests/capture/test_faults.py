@@ -249,3 +249,26 @@ def test_gradients_that_are_taken_with_autograd_grad(server, script, tmp_path, a
     done = server.both(tmp_path, path)
     assert done.gist() == truth_of(path)
     assert Rows(done.capture).of("loss")[at] == pytest.approx(float(done.stdout.split()[at]))
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_replay_sees_an_attribute_that_the_module_was_given_lately(job, swaps):
+    done = job(f"""
+        class Shifted(nn.Linear):
+            def forward(self, x):
+                shift, self.shift = getattr(self, "shift", 1.0), 1.0
+                return (super().forward(x) ** 2 + shift).log()
+
+        optimizer = adam(model := Shifted(8, 3))
+        model.spare = 0
+        for step, (x, _, _) in enumerate(batches(12)):
+            optimizer.zero_grad()
+            if step == 11:
+                model.shift = -99.0
+                if {swaps}:
+                    del model.spare
+            model(x).sum().backward()
+            del model.shift
+            optimizer.step()
+    """)
+    assert [(each.iteration, each.op_type) for each in done.alerts()] == [(11, "log")]

@@ -32,17 +32,20 @@ class Nesting:
         if isinstance(value, self._leaves):
             found.append(value)
         elif depth < MAX_DEPTH:
-            for each in self._parts(value):
+            parts, depth = self._parts(value, depth)
+            for each in parts:
                 if type(each) not in _PLAIN:
-                    self._find(each, found, depth + self._cost(value))
+                    self._find(each, found, depth)
 
     def replace(self, value: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
         """A copy with `function(leaf)` for each leaf. Objects that hold no leaf are shared."""
         if isinstance(value, self._leaves):
             return function(value)
-        if depth >= MAX_DEPTH or not (old := self._parts(value)):
+        if depth >= MAX_DEPTH:
             return value
-        depth += self._cost(value)
+        old, depth = self._parts(value, depth)
+        if not old:
+            return value
         new = [each if type(each) in _PLAIN else self.replace(each, function, depth) for each in old]
         kind = type(value)
         if kind is list or kind is tuple:
@@ -54,19 +57,15 @@ class Nesting:
             return _rebuilt(value, new) if self.find(value) else value
         return value
 
-    def _parts(self, value: Any) -> list[Any]:
+    def _parts(self, value: Any, depth: int) -> tuple[list[Any], int]:
+        """With their depth. Objects may refer to the whole program, so fewer levels of them are followed."""
         if isinstance(value, (list, tuple)):
-            return list(value) if len(value) <= MAX_ITEMS else []
+            return list(value) if len(value) <= MAX_ITEMS else [], depth + 1
         if isinstance(value, dict):
-            return list(dict.values(value)) if len(value) <= MAX_ITEMS else []
+            return list(dict.values(value)) if len(value) <= MAX_ITEMS else [], depth + 1
         if isinstance(value, self._closed) or not type(value).__dictoffset__:
-            return []
-        return list(vars(value).values())
-
-    @staticmethod
-    def _cost(value: Any) -> int:
-        """Objects may refer to the whole program, so fewer levels of them are followed."""
-        return 1 if isinstance(value, (list, tuple, dict)) else 2
+            return [], depth
+        return list(vars(value).values()), depth + 2
 
 
 def _rebuilt(value: Any, parts: list[Any]) -> Any:

@@ -60,6 +60,16 @@ class Forward:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Around the job's own forward pass."""
+        # The threads of a dataset may call operators too.
+        thread, GATE.thread = GATE.thread, threading.get_ident()
+        try:
+            with self._measuring() if self.surveys or self.live else contextlib.nullcontext():
+                yield
+        finally:
+            self.tracer, self.surveys, GATE.thread = None, False, thread
+
+    @contextlib.contextmanager
+    def _measuring(self) -> Iterator[None]:
         sampled = [(gen_ops_prim, f"pyboost_{name}", name) for name in (*RECTIFIERS, "softmax")]
         sampled.append((pyboost_inner_prim._PyboostSoftmaxPrim, "__call__", "softmax"))
         hooks = [
@@ -67,17 +77,12 @@ class Forward:
             for o, at, name in sampled
             if self.surveys
         ]
-        # The threads of a dataset may call operators too.
-        thread, GATE.thread = GATE.thread, threading.get_ident()
-        try:
-            with replaced(hooks), contextlib.ExitStack() as stack:
-                if self.live:
-                    stack.callback(self.live.stop)
-                    self.tracer = self.live
-                    GATE.own(self.live.start)
-                yield
-        finally:
-            self.tracer, self.surveys, GATE.thread = None, False, thread
+        with replaced(hooks), contextlib.ExitStack() as stack:
+            if self.live:
+                stack.callback(self.live.stop)
+                self.tracer = self.live
+                GATE.own(self.live.start)
+            yield
 
     def _sample(self, name: str, original: Any, primitive: Any, *args: Any) -> Any:
         result = original(primitive, *args)

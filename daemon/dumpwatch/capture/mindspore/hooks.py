@@ -153,6 +153,8 @@ class Hooks:
             elif not cell.training:
                 self.loop.evaluations += self.loop.is_model(cell)
             return original(cell, *args, **kwargs)
+        if not (forward.tracer or forward.surveys):
+            return original(cell, *args, **kwargs)
         GATE.own(forward.enter, cell)
         result = None
         try:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ MAX_KEPT_ITEMS = 64
 CHECKED_CALLS = 8
 
 _OWN_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
-_OF_NO_MODULE = {"training": False}
+_BOOKKEEPING = _OWN_ATTRIBUTES - {"training"}
 _ACCELERATORS = ("cuda", "xpu", "npu", "mps")
 _IN_TORCH = vars(torch)
 
@@ -56,17 +56,15 @@ class _Attributes:
 
     def _choose(self, spaces: list[dict[str, Any]]) -> None:
         self._sizes = list(map(len, spaces))
-        chosen = (
-            [name for name in space if name not in _OWN_ATTRIBUTES and (at, name) not in self._left_out]
+        self._names = [
+            tuple(name for name in space if name not in _BOOKKEEPING and (at, name) not in self._left_out)
             for at, space in enumerate(spaces)
-        )
-        # With a single name, an `itemgetter` would give no tuple.
-        self._names = [("training", *(names or ["training"])) for names in chosen]
-        self._getters = [operator.itemgetter(*names) for names in self._names]
+        ]
+        self._getters = list(map(_getter, self._names))
 
     def note(self) -> Undo:
         modules = [reference() for reference in self._modules]
-        spaces = [_OF_NO_MODULE if module is None else module.__dict__ for module in modules]
+        spaces: list[dict[str, Any]] = [{} if module is None else module.__dict__ for module in modules]
         if list(map(len, spaces)) != self._sizes:
             self._choose(spaces)
         try:
@@ -132,7 +130,10 @@ class Scope:
         """What brings the modules back to their present state. Every step pays for this."""
         undo: list[Undo | None] = [self._attributes.note()]
         for reference, name in self._mutable:
-            if _is_small_state(value := getattr(reference(), "__dict__", {}).get(name)):
+            value: Any = getattr(reference(), "__dict__", {}).get(name)
+            if type(value) in (list, dict) and not value:  # libraries give their modules many that stay empty
+                undo.append(value.clear)
+            elif _is_small_state(value):
                 undo.append(torch_generator_state(value) or container_state(value))
         for (_, name), reference in self._changing.items():
             if (module := reference()) is not None:
@@ -171,6 +172,11 @@ def _is_small_state(value: object) -> bool:
         items: Any = value.values() if isinstance(value, dict) else value
         return len(items) <= MAX_KEPT_ITEMS and all(type(item) in (int, float, bool) for item in items)
     return type(value).__name__ in ("Generator", "RandomState", "Random")
+
+
+def _getter(names: tuple[str, ...]) -> Callable[[dict[str, Any]], Any]:
+    """An `itemgetter` is quicker, but gives a sequence only for several names."""
+    return operator.itemgetter(*names) if len(names) > 1 else lambda space: [space[name] for name in names]
 
 
 def _set_attributes(modules: list[Module], names: list[tuple[str, ...]], values: list[Any]) -> None:
