@@ -1,10 +1,12 @@
 """Whatever befalls the capture, the job runs on, and the run is not called healthy."""
 
+import os
 import signal
+import subprocess
 
 import pytest
 
-from tests.support.captured import Rows
+from tests.support.captured import ENVIRONMENT, Rows
 from tests.support.live import checked
 
 TRAINING = """
@@ -121,6 +123,33 @@ def test_a_healthy_step_waits_for_the_device_once_and_no_step_is_lost(job):
     assert done.stdout.split()[1:] == ["1"] * 15
     assert list(Rows(done.capture).of("loss")) == list(range(17))
     assert [(each.iteration, each.op_type) for each in done.alerts()] == [(16, "Adam.step")]
+
+
+def test_numbers_that_come_from_an_accelerator_are_the_same(server, script, tmp_path):
+    code = """
+        if sys.argv[1] == "device":
+            sys.modules["dumpwatch.capture.pytorch.measure"].is_on_host = lambda _: False
+        train(model := Net(), adam(model))
+    """
+    host, device = (Rows(server.run(tmp_path / each, script(code), each).capture) for each in ("host", "device"))
+    for node, statistic in (("loss", "max"), ("head", "min"), *((f"head.weight{e}", "l2") for e in ("", ".grad"))):
+        assert device.of(node, statistic) == host.of(node, statistic) != {}
+
+
+def test_a_capture_that_is_off_says_nothing_more_as_python_exits(torch_python, tmp_path):
+    code = """if True:
+        import torch
+        from dumpwatch import capture
+        capture.start("run")
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        capture.session.SESSION.switch_off(OSError("no room"))
+        torch.kept_to_the_end = model, optimizer
+    """
+    options = {"cwd": tmp_path, "env": {**os.environ, **ENVIRONMENT}, "capture_output": True, "text": True}
+    done = subprocess.run([torch_python, "-c", code], timeout=300, **options)
+    assert (done.returncode, len(done.stderr.splitlines())) == (0, 1), done.stderr
 
 
 def test_pytorch_s_other_tools_work_as_before(server, script, tmp_path):

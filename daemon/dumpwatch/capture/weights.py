@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 import weakref
 from array import array
 from collections.abc import Callable, Iterator
@@ -68,6 +69,9 @@ class Group:
 class Weights:
     """A weight is listed from the first backward pass at which it asks for a gradient."""
 
+    _is_exiting = staticmethod(sys.is_finalizing)
+    """It is kept here because Python empties the modules as it exits, and only then frees the job's models."""
+
     def __init__(self, measure: Measure, on_letting_go: Callable[[], None], is_busy: Callable[[], bool]) -> None:
         """`is_busy` tells whether the capture's own code is running."""
         self.measure, self._on_letting_go, self._is_busy = measure, on_letting_go, is_busy
@@ -116,6 +120,8 @@ class Weights:
     def _let_go(self, _: object) -> None:
         """The job has dropped a model or an optimizer, so its weights must be freed too."""
         self._basis = None
+        if self._is_exiting():
+            return
         if self._is_busy():
             return  # the garbage collector has interrupted the capture, and the next `update` will do
         self._on_letting_go()
