@@ -1,11 +1,12 @@
 """What `dumpwatch capture` costs a PyTorch job, beside msprobe and `detect_anomaly`. Needs DUMPWATCH_TORCH_PYTHON.
 
-A job with the capture and one without take turns, so a drifting machine slows both alike. They are timed
-over whole periods of the capture's surveys, once the early steps are behind them. Two measurements run at a time, but
-the delays are taken alone.
+Plain steps take turns with captured ones, so a drifting machine slows both alike, and with steps that only take the
+norms of their gradients and weights, which is the floor. They are timed over whole periods of the capture's surveys,
+once the early steps are behind them. Times are taken alone and on one core, and the other figures two at a time.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import socket
@@ -24,8 +25,6 @@ from dumpwatch.capture.iterations import EARLY_STEPS, FIRST_SURVEYS, LONG_PERIOD
 
 JOB = Path(__file__).parent / "peers/capture_job.py"
 MODELS = {"transformer": "GPT-2", "resnet": "ResNet-20", "mlp": "MLP"}
-SIZES = {"large": (0.02, 1, 2 * LONG_PERIOD), "small": (0.10, LONG_PERIOD, 8)}
-"""The share that may be added, the steps of a turn, and the turns. Each change of turn leaves the caches cold."""
 PEERS = {"msprobe": "msprobe", "anomaly": "`detect_anomaly`"}
 WATCHER_SECONDS = 1.0
 """For it to catch up with the first steps. It has started while the job imported PyTorch."""
@@ -36,6 +35,77 @@ class Answer(NamedTuple):
     peak: float = 0
     memory: float = 0
     waits: float = 0
+
+
+class Plan(NamedTuple):
+    limit: float
+    """The share of a step that may be added."""
+    length: int
+    """The steps of a turn. Each change of turn leaves the caches cold."""
+    turns: int
+    shares_a_process: bool
+    """Whether the capture is switched off for the other turns, instead of being absent from them.
+
+    Two equal processes can differ by 2% for good, which would hide what a long step costs. Hooks that are switched off
+    still take some microseconds, which would flatter a short one.
+    """
+
+
+PLANS = {"large": Plan(0.02, 1, 2 * LONG_PERIOD, True), "small": Plan(0.10, LONG_PERIOD, 24, False)}
+WAYS = ("plain", "capture", "norms")
+
+
+class Added(NamedTuple):
+    """What a job spent more than the plain one, as a share of that one's time."""
+
+    share: float
+    error: float
+
+    def __str__(self):
+        return f"{100 * self.share:+.1f}% ± {100 * self.error:.1f}"
+
+
+def start_jobs(plan, stack, start):
+    """By their ways. `start(way)` gives a job, which is ended with the `stack`."""
+    if plan.shares_a_process:
+        return dict.fromkeys(WAYS, stack.enter_context(start("capture")))
+    return {way: stack.enter_context(start(way)) for way in WAYS}
+
+
+def take_turns(plan, jobs):
+    """The seconds of a plain step, and what the capture and the norms alone add to it."""
+    clocks = {job: job.train(2).seconds for job in set(jobs.values())}
+    turns = {way: [] for way in jobs}
+    for _, (way, job) in itertools.product(range(plan.turns), jobs.items()):
+        before, clocks[job] = clocks[job], job.train(f"{plan.length} {way}").seconds
+        turns[way].append(clocks[job] - before)
+    base, *spent = turns.values()
+    added = []
+    for own in spent:
+        # The standard error goes by the quartiles, so that the surveys do not count as noise.
+        lower, _, upper = statistics.quantiles(b - a for a, b in zip(base, own, strict=True))
+        added.append(Added(sum(own) / sum(base) - 1, (upper - lower) / 1.35 / plan.turns**0.5 / statistics.mean(base)))
+    return statistics.mean(base) / plan.length, *added
+
+
+def time_result(plan, what, step, ours, floor, peers):
+    baseline = "; ".join([f"the norms alone {floor}", *peers])
+    work, figure = (
+        f"CPU time added to a {1000 * step:.0f} ms step of {what}",
+        f"{ours}, {1000 * step * ours.share:.1f} ms",
+    )
+    return Result(work, figure, baseline, f"{plan.limit:.0%}", ours.share <= plan.limit)
+
+
+@contextlib.contextmanager
+def on_one_core():
+    """The processes that are started meanwhile stay there."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 class Server(contextlib.AbstractContextManager):
@@ -92,24 +162,17 @@ class Job(contextlib.AbstractContextManager):
 
 
 def cpu_time(server, size):
-    limit, length, turns = SIZES[size]
-    with Job(server, size, "plain") as plain, Job(server, size, "capture") as captured:
-        jobs = plain, captured
-        for job in jobs:
+    with contextlib.ExitStack() as stack:
+        jobs = start_jobs(PLANS[size], stack, functools.partial(Job, server, size))
+        for job in set(jobs.values()):
             job.train(f"{EARLY_STEPS} brief")
-        clocks = [[job.train(steps).seconds for job in jobs] for steps in (2, *[length] * turns)]
-    base, ours = ([b - a for a, b in itertools.pairwise(own)] for own in zip(*clocks, strict=True))
-    step, added = statistics.mean(base) / length, sum(ours) / sum(base) - 1
-    # The standard error goes by the quartiles, so that the surveys do not count as noise.
-    lower, _, upper = statistics.quantiles(b - a for a, b in zip(base, ours, strict=True))
-    error = (upper - lower) / 1.35 / turns**0.5 / statistics.mean(base)
+        step, ours, floor = take_turns(PLANS[size], jobs)
     others = []
     for way, name in PEERS.items():
         with Job(server, size, way) as job:
             if before := job.train(1):
                 others.append(f"{name} {100 * ((job.train(2).seconds - before.seconds) / 2 / step - 1):+.0f}%")
-    work = f"CPU time added to a {1000 * step:.0f} ms step of {server.name}"
-    return Result(work, f"{100 * added:+.1f}% ± {100 * error:.1f}", "; ".join(others), f"{limit:.0%}", added <= limit)
+    return time_result(PLANS[size], server.name, step, ours, floor, others)
 
 
 def peak_memory(server):
@@ -172,11 +235,13 @@ def run(scratch: Path) -> Iterator[Result]:
     if not peer("TORCH"):
         yield Result("the capture", "DUMPWATCH_TORCH_PYTHON is not set")
         return
+    for model in MODELS:
+        with on_one_core(), Server(model, scratch) as server:
+            yield from (cpu_time(server, size) for size in PLANS)
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         servers = transformer, _, mlp = [stack.enter_context(Server(model, scratch)) for model in MODELS]
         longest = pool.submit(growth, mlp)
         figures = [
-            *(pool.submit(cpu_time, server, size) for size in SIZES for server in servers),
             pool.submit(waits, servers),
             *(pool.submit(peak_memory, server) for server in servers),
             longest,

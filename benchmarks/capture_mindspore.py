@@ -1,32 +1,35 @@
 """What `dumpwatch capture` costs a MindSpore job, beside MindSpore's own dump. Needs DUMPWATCH_MS210_PYTHON.
 
-A job with the capture and one without take turns, so a drifting machine slows both alike. They are timed over whole
-periods of the capture's surveys. In PyNative, MindSpore's dump holds only the optimizer.
+The steps take turns as in `benchmarks.capture`. A job must stay on one core: MindSpore's threads spin while they wait
+for each other, which on several cores can double the CPU time of a step. In PyNative, MindSpore's dump holds only the
+optimizer.
 """
 
 import contextlib
+import functools
+import itertools
 import os
 import subprocess
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dumpwatch
-from benchmarks.capture import Answer
+from benchmarks.capture import PLANS, Answer, on_one_core, start_jobs, take_turns, time_result
 from benchmarks.harness import Result, peer
 from dumpwatch.capture.iterations import LONG_PERIOD
 
 JOB = Path(__file__).parent / "peers/capture_mindspore_job.py"
 MODES = {"pynative": "PyNative", "graph": "graph mode"}
 MODELS = {"transformer": "a transformer", "resnet": "a ResNet", "mlp": "an MLP"}
-CASES = (("transformer", "large"), ("transformer", "small"), ("resnet", "small"), ("mlp", "small"))
-SIZES = {"large": (0.02, 1, LONG_PERIOD), "small": (0.10, LONG_PERIOD, 4)}
-"""The share that may be added, the steps of a turn, and the turns."""
+CASES = (("transformer", "large"), ("transformer", "small"), ("resnet", "large"), ("mlp", "small"))
+FIRST_STEPS = {"large": LONG_PERIOD + 3, "small": 4 * LONG_PERIOD + 3}
+"""They are not timed, and the peak memory is that after them."""
 
 
 class Job(contextlib.AbstractContextManager):
     def __init__(self, scratch, *words):
-        self.folder = scratch / "_".join(words)
+        self.folder = scratch / f"job{time.monotonic_ns()}"
         variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(dumpwatch.__file__).parent.parent)}
         self._process = subprocess.Popen(
             [peer("MS210"), JOB, *words, self.folder],
@@ -49,34 +52,45 @@ class Job(contextlib.AbstractContextManager):
         self._process.communicate()
 
 
+def plan_for(size, mode):
+    """In graph mode, Python spins until the scheduler lets the graph's thread run, and work can hide in that time.
+
+    It does not where each turn is one step, which begins after a sleep. The few hooks cost nothing when they are off.
+    """
+    plan = PLANS[size]
+    return plan._replace(length=1, turns=plan.length * plan.turns, shares_a_process=True) if mode == "graph" else plan
+
+
 def cost(scratch, model, size, mode):
-    limit, length, turns = SIZES[size]
-    steps = length * turns
-    with Job(scratch, model, size, mode, "plain") as plain, Job(scratch, model, size, mode, "capture") as captured:
-        first = [job.train(3) for job in (plain, captured)]
+    plan, start = plan_for(size, mode), functools.partial(Job, scratch, model, size, mode)
+    with contextlib.ExitStack() as stack:
+        jobs = start_jobs(plan, stack, start)
+        captured = jobs["capture"]
+        plain = stack.enter_context(start("plain")) if plan.shares_a_process else jobs["plain"]
+        peaks = {job: job.train(FIRST_STEPS[size]).peak for job in {plain, *jobs.values()}}
+        base, peak = peaks[plain], peaks[captured]
         written = captured.bytes()
-        last = [[job.train(length) for job in (plain, captured)] for _ in range(turns)][-1]
+        step, ours, floor = take_turns(plan, jobs)
     if not written or captured.bytes() == written:
         raise RuntimeError(f"the capture did not record {model} in {MODES[mode]}")
-    base, ours = ((after.seconds - before.seconds) / steps for before, after in zip(first, last, strict=True))
-    with Job(scratch, model, size, mode, "dump") as dumped:
+    with start("dump") as dumped:
         before, after = dumped.train(1), dumped.train(2)
-    added, more = ours / base - 1, last[1].peak / last[0].peak - 1
-    theirs = (after.seconds - before.seconds) / 2 / base - 1
-    what = f"a {1000 * base:.0f} ms step of {MODELS[model]} in {MODES[mode]}"
-    disk = f"{(captured.bytes() - written) / steps / 1000:.2f} kB a step"
-    baseline = f"MindSpore's dump {theirs:+.0%}, {dumped.bytes() / 3000:,.0f} kB a step"
-    results = [Result(f"CPU time added to {what}", f"{added:+.1%}, {disk}", baseline, f"{limit:.0%}", added <= limit)]
-    if size == "large" or model == "mlp":
-        memory = f"peak memory of that job, {last[0].peak / 1000:.0f} MB"
-        results.append(Result(memory, f"{more:+.1%}", f"{after.peak / last[0].peak - 1:+.1%}", "2%", more <= 0.02))
-    return results
+    theirs = f"MindSpore's dump {(after.seconds - before.seconds) / 2 / step - 1:+.0%}"
+    yield time_result(plan, f"{MODELS[model]} in {MODES[mode]}", step, ours, floor, [theirs])
+    each = (captured.bytes() - written) / (plan.length * plan.turns)
+    yield Result(
+        f"peak memory of that job, {base / 1000:.0f} MB, and its disk",
+        f"{peak / base - 1:+.1%}, {each / 1000:.2f} kB a step",
+        f"MindSpore's dump {after.peak / base - 1:+.1%}, {dumped.bytes() / 3000:,.0f} kB a step",
+        "2%",
+        peak <= 1.02 * base,
+    )
 
 
 def run(scratch: Path) -> Iterator[Result]:
     if not peer("MS210"):
         yield Result("the capture in MindSpore", "DUMPWATCH_MS210_PYTHON is not set")
         return
-    with ThreadPoolExecutor(2) as pool:
-        for results in pool.map(lambda case: cost(scratch, *case), [(*each, mode) for each in CASES for mode in MODES]):
-            yield from results
+    with on_one_core():
+        for (model, size), mode in itertools.product(CASES, MODES):
+            yield from cost(scratch, model, size, mode)

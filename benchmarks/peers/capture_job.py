@@ -1,9 +1,10 @@
 """Run by PyTorch's Python: `capture_job.py MODEL SOCKET` serves training jobs, each in a fork that shares its imports.
 
-A connection's first line is `SIZE WAY FOLDER ALLOCATION`. Each later one asks for a number of steps, with `brief` after
-it for a batch of one row. The answer has the job's CPU seconds so far (of all threads), its peak and present memory in
-kB, and how often the capture waited for the device. The line `nan` makes one bad step, and is answered with the time at
-which its backward pass ended and the seconds that the rest of the step took, with the replay.
+A connection's first line is `SIZE WAY FOLDER ALLOCATION`. Each later one asks for a number of steps. After it may come
+`brief`, for a batch of one row, or the way of those steps: `plain`, `capture` or `norms`. The answer has the job's CPU
+seconds so far (of all threads), its peak and present memory in kB, and how often the capture waited for the device. The
+line `nan` makes one bad step, and is answered with the time at which its backward pass ended and the seconds that the
+rest of the step took, with the replay.
 """
 
 import contextlib
@@ -90,7 +91,9 @@ class Device:
 
 def count_waits():
     """Whatever else would wait for an accelerator counts too."""
-    torch.cpu.Event = Device
+    from dumpwatch.capture.pytorch import measure
+
+    torch.cpu.Event, measure.is_on_host = Device, lambda _: False
 
     def counting(original):
         def counted(*arguments):
@@ -112,13 +115,31 @@ def msprobe_step():
     debugger.step()
 
 
+@contextlib.contextmanager
+def switched_off():
+    assert SESSION.active, "the capture has failed"
+    SESSION.active = False
+    yield
+    SESSION.active = True
+
+
+def take_norms(tensors):
+    """The least that any watcher of every gradient and weight must do."""
+    with torch.no_grad():
+        return [norm.item() for norm in torch._foreach_norm(tensors)]
+
+
 def step(at, factor=None):
     with around():
         optimizer.zero_grad()
         loss = loss_of(at)
         (loss if factor is None else loss * torch.log(loss * factor)).backward()
+        if "norms" in options:
+            take_norms([weight.grad for weight in weights])
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        if "norms" in options:
+            take_norms(weights)
 
 
 def bad_step(at):
@@ -158,6 +179,7 @@ around = {"anomaly": lambda: torch.autograd.set_detect_anomaly(True), "msprobe":
 )
 if way in ("capture", "waits"):
     from dumpwatch import capture
+    from dumpwatch.capture.session import SESSION
 
     capture.start(folder)
 if way == "waits":
@@ -170,15 +192,16 @@ if way == "msprobe":
     debugger = PrecisionDebugger(config_path=f"{folder}.json")
 model, loss_of = globals()[kind]()
 optimizer = torch.optim.SGD(model.parameters(), 1e-4) if size == "tiny" else torch.optim.AdamW(model.parameters(), 1e-4)
-done, most = 0, None
+weights, done, most = list(model.parameters()), 0, None
 for line in requests:
     request, *options = line.split()
     most, Device.waits = 1 if "brief" in options else None, 0
     if request == "nan":
         print(*bad_step(done), file=answers, flush=True)
         continue
-    for done in range(done + 1, done + 1 + int(request)):  # noqa: B020
-        step(done)
+    with switched_off() if way == "capture" and {"plain", "norms"} & {*options} else contextlib.nullcontext():
+        for done in range(done + 1, done + 1 + int(request)):  # noqa: B020
+            step(done)
     seconds, status = time.process_time(), Path("/proc/self/status").read_text()
     peak, now = (re.search(rf"{name}:\s*(\d+)", status)[1] for name in ("VmHWM", "VmRSS"))
     print(seconds, peak, now, Device.waits, file=answers, flush=True)

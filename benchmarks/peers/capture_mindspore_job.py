@@ -1,9 +1,10 @@
 """Run by MindSpore's Python: `capture_mindspore_job.py MODEL SIZE MODE WAY FOLDER` trains as its standard input says.
 
-Each line asks for a number of steps, and is answered with the CPU seconds so far, of all threads, and the peak and the
-present memory in kB.
+Each line asks for a number of steps, after which may come their way: `plain`, `capture` or `norms`. It is answered with
+the CPU seconds so far, of all threads, and the peak and the present memory in kB.
 """
 
+import contextlib
 import ctypes
 import json
 import os
@@ -35,12 +36,30 @@ ms.device_context.cpu.op_tuning.threads_num(1)
 ms._c_expression.disable_multi_thread()  # its queues spin while they wait, which would count as the work of a step
 ms.set_context(mode=ms.GRAPH_MODE if mode == "graph" else ms.PYNATIVE_MODE)
 ms.set_seed(0)
+if way in ("capture", "norms"):
+    from dumpwatch.capture.mindspore import measure
 if way == "capture":
     from dumpwatch import capture
     from dumpwatch.capture import iterations
+    from dumpwatch.capture.session import SESSION
 
     iterations.EARLY_STEPS = iterations.FIRST_SURVEYS = 2  # what is timed is the rest of a long job
     capture.start(folder)
+
+
+@contextlib.contextmanager
+def switched_off():
+    assert SESSION.active, "the capture has failed"
+    SESSION.active = False
+    yield
+    SESSION.active = True
+
+
+def take_norms(tensors):
+    """The least that any watcher of every gradient and weight must do. MindSpore's own operators would be slower."""
+    if "norms" in options:
+        measure.norms(tensors)
+    return tensors
 
 
 class Block(nn.Cell):
@@ -90,10 +109,15 @@ net = nn.SequentialCell(layers)
 model = nn.WithLossCell(net, nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean"))
 train = nn.TrainOneStepCell(model, nn.Adam(net.trainable_params(), 1e-4)).set_train()
 batches = [(ms.Tensor(x), ms.Tensor(np.random.randint(10, size=len(x), dtype=np.int32))) for x in data]
-done = 0
+if mode == "pynative":  # in graph mode, Python never sees the gradients
+    train.grad_reducer.construct = take_norms
+weights, done = net.trainable_params(), 0
 for line in sys.stdin:
-    for done in range(done + 1, done + 1 + int(line)):  # noqa: B020
-        float(train(*batches[done % 8]))
+    steps, *options = line.split()
+    with switched_off() if way == "capture" and {"plain", "norms"} & {*options} else contextlib.nullcontext():
+        for done in range(done + 1, done + 1 + int(steps)):  # noqa: B020
+            float(train(*batches[done % 8]))
+            take_norms(weights)
     ms.runtime.synchronize()
     status = Path("/proc/self/status").read_text()
     peak, now = (re.search(rf"{name}:\s*(\d+)", status)[1] for name in ("VmHWM", "VmRSS"))
