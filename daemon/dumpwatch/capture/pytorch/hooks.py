@@ -219,7 +219,7 @@ class Hooks:
         def scale(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps:
             yield None
             if args[0].is_enabled() and not GATE.replays:
-                self.loop.scale = args[0]._scale.reshape(())
+                self.loop.upcoming.scale = args[0]._scale.reshape(())
 
         def step(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Steps:
             if GATE.replays:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from ..checkpoints import Checkpoints
 from ..framework import Module, Optimizer
 from ..inquiry import Clip
 from ..iterations import Iterations
-from ..passes import Pass, all_finite, measure_groups
+from ..passes import Pass, measure_groups
 from ..records import Stack, Step
 from ..rounds import Rounds
 from ..session import SESSION, Unsupported
@@ -24,40 +23,25 @@ from ..trace import Trace
 from ..updates import Cause, Update, steps_taken
 from ..weights import Group, Weights
 from . import measure
-from .backward import differentiate, graph_of, leaves_of
+from .backward import differentiate
 from .circumstances import devices_in_use
 from .forward import MAX_FINGERPRINTS, Forward
 from .gate import GATE, Steps
 from .measure import TENSORS, Tensor, Transfer
-from .modules import owners_of
 from .phase import Phase, Write
 from .phase_ledger import PhaseLedger
 from .replay import Target
-from .tape import Given, Made
 from .tracer import STACKS, Tracer
+from .upcoming import Upcoming
 
 MAX_PASSES = 4096
 """After so many with no update, an iteration ends anyway."""
-MAX_CALLED = 64
+MAX_LINES = 64
 
 _OF_ANOMALY_MODE = "returned nan values in its"
 _OF_A_BAD_VALUE = re.compile(
     r"(?i)\b(nan|inf|infinit\w+|(non-?)?finite|invalid values|between 0 and 1|positive-definite|failed to converge)\b"
 )
-
-
-class _Question(NamedTuple):
-    """A loss that the job has looked at. If it is bad, the job may skip the backward pass, or stop."""
-
-    target: Target
-    loss: Tensor
-    transfer: Transfer
-    models: list[Module]
-    """A job that stops would free them before the replay."""
-
-    @property
-    def is_bad(self) -> bool:
-        return self.transfer.has_arrived and not all_finite(self.transfer.read()[0])
 
 
 class Loop:
@@ -70,18 +54,12 @@ class Loop:
             Iterations(SESSION),
             Checkpoints(),
         )
-        self.scale: Tensor | None = None
-        """Of the loss that is about to be differentiated."""
+        self.upcoming = Upcoming(self.forward, self.weights)
         self.is_updating = self.is_differentiating = False
         self._count = count
         self._ledger = PhaseLedger(self.forward, self.weights, self.iterations)
         self._rounds = Rounds()
         self._phase = Phase(self.forward.tape.mark())
-        self._called: list[weakref.ref[Module]] = []
-        """The outermost modules with weights of the pass in the making."""
-        self._question: _Question | None = None
-        self._taken: list[tuple[Made, Tensor]] = []
-        """The losses whose gradients the job has taken with `autograd.grad` since the last pass, with their values."""
         self._updates_show = self._has_optimized = False
         """Whether the last iteration's update was seen coming, and whether an optimizer made it."""
         self._lines: set[Stack] = set()
@@ -101,13 +79,12 @@ class Loop:
     # What the forward pass reports
 
     def before_training_call(self, module: Module | None) -> bool:
-        if self._question and module is not None and self._called and self._called[0]() is module:
+        if self.upcoming.begins_anew(module):
             self._drop_loss()
         if self._phase.by_hand and not self.is_updating and not self.weights.has_wrapped_optimizer:
             self._end_without_optimizer()
-        if module is not None and all(each() is not module for each in self._called):
-            self.weights.add_model(self.forward.models.of(module))
-            self._called = [*self._called[:MAX_CALLED], weakref.ref(module)]
+        if module is not None:
+            self.upcoming.note_call(module)
         if self._may_trace:
             self._ledger.collect(wait=False)
             self._take_number()
@@ -127,35 +104,22 @@ class Loop:
             phase.note_write(write, targets[name == "set.grad" :])
 
     def asked_about(self, loss: Tensor) -> None:
-        made, value = self.forward.tape.origin(loss), measure.elements_of(loss)
-        if (
-            made
-            and value is not None
-            and not (self._question and self._question.is_bad)
-            and self._is_training() is not False
-        ):
-            target = Target(([made], None), STACKS.here(), differentiates=False)
-            question = _Question(target, value, Transfer({0: [value]}), [each.root() for each in self.weights.models])
-            self._question = question if question.is_bad or not question.transfer.has_arrived else None
+        self.upcoming.note_question(loss)
 
     def took_gradients(self, loss: Tensor) -> None:
-        if made := self.forward.tape.origin(loss):
-            self._taken = [*self._taken[-MAX_CALLED:], (made, loss.detach())]
+        self.upcoming.note_gradients(loss)
 
     def filled_by_collective(self, name: str, tensors: list[Tensor]) -> None:
         if self._phase.passes:
             self._phase.note_write(Write(name, STACKS.here()), tensors)
 
     def _drop_loss(self) -> None:
-        question, self._question = self._question, None
+        question, self.upcoming.question = self.upcoming.question, None
         if question and question.is_bad:
             alone = not self._phase.passes and not self._rounds.stepped
             self._add_pass(question.target, [question.loss], differentiated=False)
             if alone:
                 self._end_without_optimizer()
-
-    def _is_training(self) -> bool | None:
-        return any(getattr(each(), "training", False) for each in self._called) if self._called else None
 
     # The backward pass
 
@@ -169,7 +133,7 @@ class Loop:
             yield from differentiate(forward.live if forward.live and forward.live.marks else None, roots)
         else:
             self._before_backward(roots)
-            target = self._target(roots, gradients)
+            target = self.upcoming.target(roots, gradients)
             if forward.live:
                 forward.live.trace.losses += map(forward.live.value_of, roots)
             self.is_differentiating = True
@@ -197,22 +161,14 @@ class Loop:
         last.take_gradients_from(findings.trace or Trace())
         self._end_without_optimizer()
 
-    def _target(self, roots: list[Tensor], gradients: Any) -> Target:
-        if within := self.forward.open:
-            within.passes += 1
-            return Target(([], None), STACKS.here(), True, within, within.passes)
-        tape = self.forward.tape
-        stand_ins = TENSORS.replace((roots, gradients), lambda t: tape.origin(t) or Given(t, maker=tape.maker_of(t)))
-        return Target(stand_ins, STACKS.here())
-
     def _before_backward(self, roots: list[Tensor]) -> None:
         if "cuda" in devices_in_use() and torch.cuda.is_current_stream_capturing():
             raise Unsupported("the job records its steps as CUDA graphs")
-        self._question = None
+        self.upcoming.question = None
         self._end_if_abandoned(zeroed=False)
         phase = self._phase
         if self.iterations.done < 2 and not phase.passes:
-            self._find_weights(roots)
+            self.upcoming.find_weights(roots)
         if self.iterations.is_survey and not phase.passes:
             phase.carried = measure_groups(measure, self.weights.groups, gradients=True)
         # The batch of a pass that has turned out sound is let go, unless a trace of that pass may still be wanted.
@@ -221,14 +177,6 @@ class Loop:
             if each.target and each.transfer.has_arrived and inquiry.is_sound(each):
                 each.target = None
 
-    def _find_weights(self, roots: list[Tensor]) -> None:
-        """Those of modules that ran inside a compiled function, or of no module."""
-        leaves = leaves_of(graph_of(roots))
-        for module in owners_of(leaves):
-            self.weights.add_model(self.forward.models.of(module))
-        if not self.weights.models and not self.weights.optimizers:
-            self.weights.add_loose(leaves)
-
     def _add_pass(self, target: Target, roots: list[Tensor], differentiated: bool) -> None:
         forward, phase, weights = self.forward, self._phase, self.weights
         if not self.iterations.has_begun:
@@ -236,9 +184,9 @@ class Loop:
             self.iterations.begin_launch(*_rank_and_ranks())
         if not phase.passes:
             weights.update()
-            self._ledger.note_modes(self._is_training(), len(forward.in_eval))
+            self._ledger.note_modes(self.upcoming.is_training, len(forward.in_eval))
         groups = weights.groups if differentiated else []
-        each = Pass(target, roots, groups, weights.statistics, forward.outputs.take(), self.scale)
+        each = Pass(target, roots, groups, weights.statistics, forward.outputs.take(), self.upcoming.scale)
         each.is_traced, each.has_compiled, each.samples = (
             forward.live is not None,
             forward.has_compiled,
@@ -246,7 +194,7 @@ class Loop:
         )
         each.is_reduced = forward.is_reduced or weights.is_sharded
         phase.add(each, None if self._updates_show else weights.versions())
-        self.scale, self._called, self._taken = None, [], []
+        self.upcoming.clear()
         if forward.live:
             phase.arrivals = forward.live.arrivals
             forward.trace(forward.live if self.iterations.is_chosen else None)  # one micro-batch shows the graph
@@ -308,12 +256,12 @@ class Loop:
         if group is None or not group.names or not (self.iterations.has_begun or _has_gradients(group)):
             return None  # a step before training, as to create the optimizer's state
         if last is None or not last.has_measured(group):  # the gradients were put there by hand, or by `torch.func`
-            roots, losses = ([each[side] for each in self._taken] for side in (0, 1))
+            roots, losses = ([each[side] for each in self.upcoming.taken] for side in (0, 1))
             self._add_pass(Target((roots, None), cause.stack), losses, differentiated=True)
             phase.passes[-1].is_traced &= not roots  # a live trace has seen only the forward pass
         if self.iterations.held_lines:
             self._settle_held_steps(phase)
-        self._lines = {*list(self._lines)[:MAX_CALLED], *phase.lines}
+        self._lines = {*list(self._lines)[:MAX_LINES], *phase.lines}
         ledger.examine_again(phase, group)
         ledger.examine(phase, is_final=True)
         ledger.record_phase(phase, [group])
@@ -379,7 +327,7 @@ class Loop:
         causes = {group: Cause("update", (), owners.get(group), is_past=unseen) for group in groups}
         for update in phase.by_hand or [ledger.begin_update(*pair, ledger.last) for pair in causes.items()]:
             ledger.end_update(update, bool(phase.by_hand) or unseen)
-        self._end_iteration(phase.mark if self._called else None)
+        self._end_iteration(phase.mark if self.upcoming.called else None)
 
     def _end_iteration(self, keep_since: int | None = None) -> None:
         """The calls after the tape's mark `keep_since` belong to the next iteration."""
@@ -428,7 +376,7 @@ class Loop:
         self.iterations.hold(None)
         self._drop_loss()
         latest, ledger = self.forward.tape.latest, self._ledger
-        if not self._phase.passes and latest and self._called and _OF_A_BAD_VALUE.search(str(error or "")):
+        if not self._phase.passes and latest and self.upcoming.called and _OF_A_BAD_VALUE.search(str(error or "")):
             self._add_pass(Target(([], None), latest.stack, False, latest), [], differentiated=False)
             ledger.wait_for(self._phase.passes[0].transfer)
             self._phase.findings = ledger.inquiry.examine_crash(self._phase.passes[0], self._phase.live)
