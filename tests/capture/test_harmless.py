@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.captured import ENVIRONMENT, Rows
+from tests.support.captured import ENVIRONMENT, ROOT, Rows
 from tests.support.live import checked
 
 TRAINING = """
@@ -138,16 +138,17 @@ def test_numbers_that_come_from_an_accelerator_are_the_same(server, script, tmp_
 
 def test_a_capture_that_is_off_says_nothing_more_as_python_exits(torch_python, tmp_path):
     code = """if True:
-        import torch
+        import gc, torch
         from dumpwatch import capture
         capture.start("run")
         optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters())
         model(torch.ones(2)).backward()
         optimizer.step()
         capture.session.SESSION.switch_off(OSError("no room"))
-        torch.kept_to_the_end = model, optimizer
+        gc.freeze()  # the model is then freed after the capture's modules
     """
-    options = {"cwd": tmp_path, "env": {**os.environ, **ENVIRONMENT}, "capture_output": True, "text": True}
+    environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": str(ROOT / "daemon")}
+    options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
     done = subprocess.run([torch_python, "-c", code], timeout=300, **options)
     assert (done.returncode, len(done.stderr.splitlines())) == (0, 1), done.stderr
 
