@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.captures import Recording
-from benchmarks.harness import COMMAND, Result, best_seconds, peer, run_process
+from benchmarks.harness import COMMAND, Result, best_seconds, of_release, peer, run_process
 from benchmarks.workloads import numpy_loop, synthetic, transformer
 from dumpwatch import config
 from dumpwatch.runs import finished
@@ -43,8 +43,13 @@ def run(scratch: Path) -> Iterator[Result]:
     took = seconds(synthetic(scratch / "nan", iterations=50, files=1000, fill=float("nan")))
     yield Result("the same, all NaN", f"{50_000 / took:,.0f} files/s", "", "half the rate above", took <= 2 * two)
     steps = synthetic(scratch / "steps", iterations=10_000, files=5)
-    rate = 10_000 / min(run_process([*COMMAND, "check", steps])[0] for _ in range(2))
-    yield Result("10,000 iterations of 5 files, whole command", f"{rate:,.0f} a second", "", "5,000", rate >= 5000)
+
+    def step_rate() -> float:
+        return 10_000 / min(run_process([*COMMAND, "check", steps])[0] for _ in range(5))
+
+    rate, baseline = step_rate(), of_release(lambda: f"{step_rate():,.0f}")
+    work = "10,000 iterations of 5 files, whole command"
+    yield Result(work, f"{rate:,.0f} a second", baseline, "5,000", rate >= 5000)
     if python := peer("TORCH"):
         root = Recording(python, scratch / "real").whole(scratch / "capture", 5000)
         with finished.check(str(root), config.load()) as report:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-COMMAND = [sys.executable, "-m", "dumpwatch"]
+from tests.support.kit import COMMAND
+
 SHARED = Path(__file__).parent.parent.parent / "shared"
 
 
@@ -46,5 +47,17 @@ def run_process(command: Sequence[object]) -> tuple[float, float]:
 
 
 def peer(name: str) -> str | None:
-    """The Python of a peer's environment: `MS20`, `MS210` or `TORCH`, from `DUMPWATCH_{name}_PYTHON`."""
+    """The Python of a peer's environment: `MS20`, `MS210`, `TORCH` or `RELEASED`, from `DUMPWATCH_{name}_PYTHON`."""
     return os.environ.get(f"DUMPWATCH_{name}_PYTHON")
+
+
+def of_release(measure: Callable[[], str]) -> str:
+    """A baseline: what the same measurement gives where commands and daemons are those of the last release."""
+    if not (python := peer("RELEASED")):
+        return ""
+    own, COMMAND[0] = COMMAND[0], python
+    try:
+        version = subprocess.check_output([*COMMAND, "--version"], text=True).split()[-1]
+        return f"{version}: {measure()}"
+    finally:
+        COMMAND[0] = own

@@ -2,11 +2,12 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import formats
-from benchmarks.harness import Result
+from benchmarks.harness import Result, of_release
 from benchmarks.workloads import Daemon, memory_megabytes, synthetic, until
 from tests.support import dump_files
 
@@ -50,7 +51,7 @@ WORKLOADS = {
 
 def peak(root: Path, tensors: int) -> float:
     """Until the last steps have settled and been judged."""
-    with Daemon(root.with_name(f"{root.name}-state"), root) as daemon:
+    with Daemon(tempfile.mkdtemp(dir=root.parent), root) as daemon:
 
         def is_done() -> bool:
             run = daemon.run()
@@ -64,5 +65,6 @@ def peak(root: Path, tensors: int) -> float:
 def run(scratch: Path) -> Iterator[Result]:
     for number, (name, write) in enumerate(WORKLOADS.items()):
         root = scratch / f"dump{number}"
-        megabytes = peak(root, write(root))
-        yield Result(f"peak memory, {name}", f"{megabytes:.0f} MB", "", f"{LIMIT} MB", megabytes <= LIMIT)
+        megabytes = peak(root, tensors := write(root))
+        baseline = of_release(lambda root=root, tensors=tensors: f"{peak(root, tensors):,.0f} MB")
+        yield Result(f"peak memory, {name}", f"{megabytes:.0f} MB", baseline, f"{LIMIT} MB", megabytes <= LIMIT)

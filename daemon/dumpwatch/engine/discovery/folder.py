@@ -33,6 +33,7 @@ COARSE_TICK_SECONDS = 2.0
 """A change within one tick of the file system's clock leaves a folder's time as it was, so we look twice."""
 BULKY = 10_000
 
+_NO_FILES: frozenset[bytes] = frozenset()
 ITSELF = b""
 """The name under which a folder that cannot be listed is its own flaw."""
 
@@ -50,6 +51,14 @@ class Folder:
 
     A record is in exactly one place: queued, waiting for its file, flawed, or done.
     """
+
+    # A backlog has thousands of folders, and a dictionary of so many attributes takes 1.6 kB.
+    __slots__ = (
+        "_catalog", "_done_at", "_done_at_ns", "_listing", "_names", "_problems", "_progress", "_reader", "_resumed",
+        "_skimmers", "_strays", "branches", "changed", "confirm_at", "cursor", "final", "found", "found_in", "gaps",
+        "key", "known", "parts", "path", "place", "queued", "reported", "seen", "seen_at", "stale", "strays", "streams",
+        "troubles", "unlisted", "waiting",
+    )  # fmt: skip
 
     def __init__(self, root: str, parts: Parts, cursor: Cursor, catalog: Catalog, progress: Progress) -> None:
         self.parts = parts
@@ -92,9 +101,9 @@ class Folder:
         self._listing = Listing(self.path)
         self.branches = Branches(parts, self._listing)
         self._names: set[str] = set()
-        self.reported: set[bytes] = set()
+        self.reported: frozenset[bytes] = _NO_FILES
         """The files that the reader itself finds fault with, and the `strays`."""
-        self.strays: set[bytes] = set()
+        self.strays: frozenset[bytes] = _NO_FILES
         """The files at and below it that look like tensors, and that no reader takes."""
         self._done_at, self._done_at_ns = float("-inf"), 0
         """When a record was last examined, by the waiting clock and by the wall."""
@@ -307,12 +316,12 @@ class Folder:
             return  # a flaw that only a stream knows of must not be taken for mended
         if not (self.reported or self._strays.found or any(self._problems.values())):
             return
-        self.strays = set(map(os.fsencode, self._strays.found))
+        self.strays = frozenset(map(os.fsencode, self._strays.found))
         every = (each for own in (self._strays.found, *self._problems.values()) for each in own.items())
         current = {os.fsencode(name): problem for name, problem in every if problem.kind != "gone"}
         for name in self.reported - current.keys():
             self.clear(name)
-        self.reported = set(current)
+        self.reported = frozenset(current)
         for name, problem in current.items():
             self.note(name, problem, now)
 
