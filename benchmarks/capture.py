@@ -46,12 +46,14 @@ class Plan(NamedTuple):
     shares_a_process: bool
     """Whether the capture is switched off for the other turns, instead of being absent from them.
 
-    Two equal processes can differ by 2% for good, which would hide what a long step costs. Hooks that are switched off
+    Two equal processes can differ by 4% for good, which would hide what a long step costs. Hooks that are switched off
     still take some microseconds, which would flatter a short one.
     """
 
 
 PLANS = {"large": Plan(0.02, 1, 2 * LONG_PERIOD, True), "small": Plan(0.10, LONG_PERIOD, 24, False)}
+FRESH_STARTS = 6
+"""Where the ways have a process each, the turns are spread over so many sets of them, which evens out their luck."""
 WAYS = ("plain", "capture", "norms")
 
 
@@ -161,18 +163,33 @@ class Job(contextlib.AbstractContextManager):
         return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
 
 
-def cpu_time(server, size):
+def timed_start(server, size, plan):
     with contextlib.ExitStack() as stack:
-        jobs = start_jobs(PLANS[size], stack, functools.partial(Job, server, size))
+        jobs = start_jobs(plan, stack, functools.partial(Job, server, size))
         for job in set(jobs.values()):
             job.train(f"{EARLY_STEPS} brief")
-        step, ours, floor = take_turns(PLANS[size], jobs)
+        return take_turns(plan, jobs)
+
+
+def pooled(starts):
+    shares = [each.share for each in starts]
+    return Added(statistics.mean(shares), statistics.stdev(shares) / len(shares) ** 0.5)
+
+
+def cpu_time(server, size):
+    plan = PLANS[size]
+    if plan.shares_a_process:
+        step, ours, floor = timed_start(server, size, plan)
+    else:
+        part = plan._replace(turns=plan.turns // FRESH_STARTS)
+        steps, *added = zip(*(timed_start(server, size, part) for _ in range(FRESH_STARTS)), strict=True)
+        step, ours, floor = statistics.mean(steps), *map(pooled, added)
     others = []
     for way, name in PEERS.items():
         with Job(server, size, way) as job:
             if before := job.train(1):
                 others.append(f"{name} {100 * ((job.train(2).seconds - before.seconds) / 2 / step - 1):+.0f}%")
-    return time_result(PLANS[size], server.name, step, ours, floor, others)
+    return time_result(plan, server.name, step, ours, floor, others)
 
 
 def peak_memory(server):
