@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import queue
 import threading
@@ -19,8 +18,6 @@ PART_BYTES = 8 << 20
 """A part of about this size is what pruning deletes at a time."""
 MAX_QUEUED_BYTES = 64 << 20
 HUNG_SECONDS = 60.0
-REST_SECONDS = 0.05
-"""After a write, unless it is flushed. Quick steps are then written together, and do not each wake the thread."""
 
 
 class _Piece(NamedTuple):
@@ -40,7 +37,6 @@ class Writer:
         self._place = root, rank, mark
         self._on_failure = on_failure
         self._queue: queue.SimpleQueue[_Piece | threading.Event | None] = queue.SimpleQueue()
-        self._is_awaited = threading.Event()
         self._encoder = Encoder()
         self._part = ""
         self._iteration = self._part_bytes = self._queued = 0
@@ -71,12 +67,10 @@ class Writer:
     def flush(self, seconds: float) -> bool:
         """Wait until all that is queued has been written, or lost to an error. Tells whether that took no longer."""
         self._queue.put(done := threading.Event())
-        self._is_awaited.set()
         return done.wait(seconds)
 
     def close(self) -> None:
         self._queue.put(None)
-        self._is_awaited.set()
 
     def _put(self, piece: _Piece) -> None:
         size = piece.size
@@ -86,35 +80,20 @@ class Writer:
 
     def _run(self) -> None:
         failed = False
-        while True:
-            batch = [self._queue.get()]
-            batch += [self._queue.get() for _ in range(self._queue.qsize())]
-            failed = failed or not self._append_all([each for each in batch if isinstance(each, _Piece)])
-            for each in batch:
-                if isinstance(each, threading.Event):
-                    each.set()
-            if None in batch:
-                break
-            batch.clear()
-            self._is_awaited.wait(REST_SECONDS)
-            self._is_awaited.clear()
-        self._close_file()
-
-    def _append_all(self, pieces: list[_Piece]) -> bool:
-        """With one write for each part. Tells whether all went well."""
-        try:
-            for part, own in itertools.groupby(pieces, lambda piece: piece.part):
-                _, frames, files = zip(*own)
+        while (piece := self._queue.get()) is not None:
+            if isinstance(piece, threading.Event):
+                piece.set()
+            elif not failed:
                 self._busy_since = time.monotonic()
-                self._append(_Piece(part, b"".join(frames), {n: kept for each in files for n, kept in each.items()}))
-        except OSError as error:
-            self._on_failure(error)
-            self._mark_off()
-            return False
-        finally:
-            self._busy_since = None
-            self._written += sum(piece.size for piece in pieces)
-        return True
+                try:
+                    self._append(piece)
+                except OSError as error:
+                    failed = True
+                    self._on_failure(error)
+                    self._mark_off()
+                self._busy_since = None
+                self._written += piece.size
+        self._close_file()
 
     def _append(self, piece: _Piece) -> None:
         frames = piece.frames
