@@ -52,6 +52,7 @@ class Plan(NamedTuple):
 
 
 PLANS = {"large": Plan(0.02, 1, 2 * LONG_PERIOD, True), "small": Plan(0.10, LONG_PERIOD, 24, False)}
+SHORT_SECONDS = 0.02
 FRESH_STARTS = 6
 """Where the ways have a process each, the turns are spread over so many sets of them, which evens out their luck."""
 WAYS = ("plain", "capture", "norms")
@@ -65,6 +66,16 @@ class Added(NamedTuple):
 
     def __str__(self):
         return f"{100 * self.share:+.1f}% ± {100 * self.error:.1f}"
+
+
+def fitted(size, start):
+    """A short step's size with the batch for which it takes about 20 ms here. `start(size)` gives a plain job."""
+    scale = 1.0
+    for _ in range(3 if size == "small" else 0):
+        with start(f"{size}*{scale}") as job:
+            before = job.train(5).seconds
+            scale *= SHORT_SECONDS / ((job.train(20).seconds - before) / 20)
+    return f"{size}*{scale}"
 
 
 def start_jobs(plan, stack, start):
@@ -177,7 +188,7 @@ def pooled(starts):
 
 
 def cpu_time(server, size):
-    plan = PLANS[size]
+    plan, size = PLANS[size], fitted(size, lambda each: Job(server, each, "plain"))
     if plan.shares_a_process:
         step, ours, floor = timed_start(server, size, plan)
     else:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import dumpwatch
-from benchmarks.capture import PLANS, Answer, on_one_core, start_jobs, take_turns, time_result
+from benchmarks.capture import PLANS, Answer, fitted, on_one_core, start_jobs, take_turns, time_result
 from benchmarks.harness import Result, peer
 from dumpwatch.capture.iterations import LONG_PERIOD
 
@@ -62,7 +62,8 @@ def plan_for(size, mode):
 
 
 def cost(scratch, model, size, mode):
-    plan, start = plan_for(size, mode), functools.partial(Job, scratch, model, size, mode)
+    batch = fitted(size, lambda each: Job(scratch, model, each, mode, "plain"))
+    plan, start = plan_for(size, mode), functools.partial(Job, scratch, model, batch, mode)
     with contextlib.ExitStack() as stack:
         jobs = start_jobs(plan, stack, start)
         captured = jobs["capture"]

@@ -46,17 +46,21 @@ class Residual(nn.Module):
         return F.relu(self.second(self.first(x)) + self.shortcut(x))
 
 
+def scaled(rows):
+    return max(1, int(rows * float(scale or 1)))
+
+
 def transformer():
     """GPT-2. With 25 layers it has 304 weights."""
     layers, width, rows, length = {"large": (6, 256, 4, 128), "small": (6, 64, 2, 48), "deep": (25, 32, 1, 16)}[size]
     config = GPT2Config(vocab_size=1000, n_positions=128, n_embd=width, n_layer=layers, n_head=4, use_cache=False)
-    model, data = GPT2LMHeadModel(config), torch.randint(1000, (64, rows, length))
+    model, data = GPT2LMHeadModel(config), torch.randint(1000, (64, scaled(rows), length))
     return model, lambda at: model(batch := data[at % 64, :most], labels=batch).loss
 
 
 def resnet():
     """ResNet-20, for images of 32 by 32."""
-    rows = {"large": 80, "small": 4}[size]
+    rows = scaled({"large": 80, "small": 4}[size])
     widths = [16] * 4 + [32] * 3 + [64] * 3
     blocks = [Residual(before, after, after // before) for before, after in itertools.pairwise(widths)]
     ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
@@ -69,7 +73,7 @@ def mlp():
     layers, width, rows = {"large": (3, 1024, 1536), "small": (3, 512, 256), "tiny": (0, 16, 8)}[size]
     hidden = [layer for _ in range(layers) for layer in (nn.Linear(width, width), nn.ReLU())]
     model = nn.Sequential(*hidden, nn.Linear(width, 10))
-    x, y = torch.randn(4, rows, width), torch.randint(10, (4, rows))
+    x, y = torch.randn(4, scaled(rows), width), torch.randint(10, (4, scaled(rows)))
     return model, lambda at: F.cross_entropy(model(x[at % 4, :most]), y[at % 4, :most])
 
 
@@ -170,6 +174,7 @@ def connection():
 
 requests, answers = connection()
 size, way, folder, allocation = requests.readline().split()
+size, _, scale = size.partition("*")  # `small*2` has twice the rows in a batch
 # Whether the allocator returns memory to the system differs between two equal processes, by several percent of a step.
 # So for time it never does. For memory it always does, so that the peak is that of the tensors.
 ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16 if allocation == "exact" else 1 << 25)

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 kind, size, mode, way, folder = sys.argv[1:]
+size, _, scale = size.partition("*")  # `small*2` has twice the rows in a batch
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 # Whether the allocator returns memory to the system differs between two equal processes, by several percent of a step.
@@ -87,10 +88,14 @@ class Residual(nn.Cell):
         return ops.relu(self.body(x) + x)
 
 
+def scaled(rows):
+    return max(1, int(rows * float(scale or 1)))
+
+
 def transformer():
     layers, width, rows, length = {"large": (4, 256, 4, 128), "small": (2, 64, 2, 48)}[size]
     body = [nn.Embedding(1000, width), *(Block(width) for _ in range(layers)), nn.Dense(width, 10), nn.Flatten()]
-    return body, np.random.randint(1000, size=(8, rows, length), dtype=np.int32)
+    return body, np.random.randint(1000, size=(8, scaled(rows), length), dtype=np.int32)
 
 
 def resnet():
@@ -101,7 +106,7 @@ def resnet():
 def mlp():
     width, rows = {"small": (512, 256), "tiny": (16, 8)}[size]
     body = [*(layer for _ in range(3) for layer in (nn.Dense(width, width), nn.ReLU())), nn.Dense(width, 10)]
-    return body, np.random.randn(8, rows, width).astype("f4")
+    return body, np.random.randn(8, scaled(rows), width).astype("f4")
 
 
 layers, data = globals()[kind]()
