@@ -55,9 +55,9 @@ def of_release(measure: Callable[[], str]) -> str:
     """A baseline: what the same measurement gives where commands and daemons are those of the last release."""
     if not (python := peer("RELEASED")):
         return ""
-    own, COMMAND[0] = COMMAND[0], python
+    own, COMMAND[:1] = COMMAND[:], [python, "-I"]  # no PYTHONPATH may lead it to this checkout
     try:
         version = subprocess.check_output([*COMMAND, "--version"], text=True).split()[-1]
         return f"{version}: {measure()}"
     finally:
-        COMMAND[0] = own
+        COMMAND[:] = own
