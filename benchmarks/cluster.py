@@ -23,7 +23,7 @@ def seconds(root: Path, workers: int, repeats: int) -> float:
 
 def run(scratch: Path) -> Iterator[Result]:
     rows = memory.statistics(root := scratch / "ranks", 3000, 20, 64)
-    local, one, two = (seconds(root, workers, 1) for workers in range(3))
+    local, one, two = (seconds(root, workers, 3) for workers in range(3))
     work = f"`check --scheduler`, 64 ranks of statistics, {rows:,} rows, two workers"
     ours, baseline = f"{two:.1f} s, {one / two:.2f} times", f"one worker {one:.1f} s; local {local:.1f} s"
     yield Result(work, ours, baseline, "1.7 times", one / two >= 1.7)

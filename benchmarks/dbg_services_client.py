@@ -42,6 +42,7 @@ def main(module, root, files, work, result_file):
         engine.add_watchpoint(condition, condition, nodes, parameters)
     infos = [] if work in WATCHPOINTS else [api.TensorInfo(name, 0, 1, 0, 0) for name in names]
 
+    time.sleep(0.5)  # for a tenth of a second after NumPy's import, its idle BLAS threads spin on the other cores
     start, cpu_start = time.perf_counter(), time.process_time()
     results = engine.check_watchpoints(1) if work in WATCHPOINTS else getattr(engine, work)(infos)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
