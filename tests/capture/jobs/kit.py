@@ -25,6 +25,7 @@ def fingerprint(*things):
             digest.update(bytes(values.view(torch.uint8).tolist()))
         else:
             digest.update(repr(thing).encode())
+    sys.stdout.flush()
     os.write(1, f"FINGERPRINT {digest.hexdigest()}\n".encode())
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import sys
 
 import mindspore as ms
 import numpy as np
@@ -20,4 +21,5 @@ def fingerprint(*things):
         for each in thing.get_parameters() if isinstance(thing, ms.nn.Cell) else thing:
             digest.update(each.asnumpy().tobytes() if isinstance(each, ms.Tensor) else repr(each).encode())
     graphs = len(api.ms_compile_cache) + sum(map(len, api.cells_compile_cache.values()))
+    sys.stdout.flush()
     os.write(1, f"FINGERPRINT {digest.hexdigest()} {graphs}\n".encode())
