@@ -12,8 +12,8 @@ from dumpwatch import table
 from dumpwatch.files import Problem
 from dumpwatch.table import Rows
 
-MIX, TENSOR_MIX = np.uint64(0xD6E8FEB86659FD93), np.uint64(0x9E3779B97F4A7C15)
-"""Odd multipliers, which spread small numbers over all bits of an identity."""
+MIX = np.uint64(0xD6E8FEB86659FD93)
+"""An odd multiplier, which spreads small numbers over all bits of an identity."""
 NO_ITERATION = -1
 
 
@@ -75,11 +75,6 @@ class Stretch(Struct, frozen=True, kw_only=True):
     def records(self) -> Records:
         files = [""] * len(self.rows) if self.files is None else self.files
         return Records(self.rows, files, np.zeros(len(files), np.uint64), self.problems, iterations=self.iterations)
-
-
-def identify(rows: Rows) -> NDArray[np.uint64]:
-    """Identities for records that differ in tensor or sequence."""
-    return rows["sequence"].astype(np.uint64) + rows["tensor"].astype(np.uint64) * TENSOR_MIX
 
 
 _NONE = Records(table.blank(0), [], np.empty(0, np.uint64))

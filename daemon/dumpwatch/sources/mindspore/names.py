@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from dumpwatch import files
 from dumpwatch.errors import UnreadableError
 from dumpwatch.model import Direction
-from dumpwatch.sources.records import MIX, TENSOR_MIX
+from dumpwatch.sources.records import MIX
 from dumpwatch.table import Rows
 from dumpwatch.tensorfiles import raw
 
 MAPPING = "mapping.csv"
 MAX_MAPPING_BYTES = 64 << 20
-_FACTORS = np.array([TENSOR_MIX, int(MIX) ** 2 % 2**64, MIX, 1], np.uint64)
+_FACTORS = np.array([0x9E3779B97F4A7C15, int(MIX) ** 2 % 2**64, int(MIX), 1], np.uint64)
+"""Stored cursors hold the identities that these give, so they must never change."""
 
 # A node's name may hold dots, so only the fields to its right tell where it ends. 2.10 adds a dtype after the format.
 _TENSOR = re.compile(
